@@ -6,11 +6,15 @@
 __all__ = ['InputError', 'Story', 'split_stories', 'read_stories', 'preference_rows', 'load_model', 'Scores', 'generate',
            'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run']
 
-# %% ../nbs/5_experiment/20_public.ipynb #d7ac5a5d
+# %% ../nbs/5_experiment/20_public.ipynb #d2a58bca
+import warnings
 from importlib import import_module
 from typing import Any
 
-# %% ../nbs/5_experiment/20_public.ipynb #5f896410
+# %% ../nbs/5_experiment/20_public.ipynb #a841945e
+# clseg's progress bars are plain text, so tqdm's advice to install notebook widgets is only noise.
+warnings.filterwarnings("ignore", "IProgress not found")
+
 # Each public name, and the module that defines it.
 _PUBLIC = {
     "InputError": "basics",

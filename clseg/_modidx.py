@@ -109,6 +109,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'clseg.engine.training.Stepper.__init__': ( '2_engine/training.html#stepper.__init__',
                                                                                    'clseg/engine/training.py'),
                                        'clseg.engine.training.Training': ('2_engine/training.html#training', 'clseg/engine/training.py'),
+                                       'clseg.engine.training.Training.__post_init__': ( '2_engine/training.html#training.__post_init__',
+                                                                                         'clseg/engine/training.py'),
                                        'clseg.engine.training._WithLoss': ('2_engine/training.html#_withloss', 'clseg/engine/training.py'),
                                        'clseg.engine.training._WithLoss.__init__': ( '2_engine/training.html#_withloss.__init__',
                                                                                      'clseg/engine/training.py'),
@@ -689,4 +691,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'clseg.stories.tables.read_columns': ( '1_stories/tables.html#read_columns',
                                                                              'clseg/stories/tables.py'),
                                       'clseg.stories.tables.read_table': ('1_stories/tables.html#read_table', 'clseg/stories/tables.py'),
-                                      'clseg.stories.tables.read_text': ('1_stories/tables.html#read_text', 'clseg/stories/tables.py')}}}
+                                      'clseg.stories.tables.read_text': ('1_stories/tables.html#read_text', 'clseg/stories/tables.py'),
+                                      'clseg.stories.tables.whole_number': ( '1_stories/tables.html#whole_number',
+                                                                             'clseg/stories/tables.py')}}}

@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'InputError', 'notice', 'digest', 'derive_seed', 'flush_to_disk', 'atomic', 'write_text', 'write_json',
            'write_jsonl', 'read_json', 'check_format', 'read_versioned']
 
-# %% ../nbs/1_stories/01_basics.ipynb #5f071649
+# %% ../nbs/1_stories/01_basics.ipynb #f4866ee9
 import hashlib
 import json
 import os
@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-# %% ../nbs/1_stories/01_basics.ipynb #92961b94
+# %% ../nbs/1_stories/01_basics.ipynb #8dc93956
 class InputError(ValueError):
     """Something the user can put right. The command line prints it as one line and exits with status 2."""
 
@@ -25,7 +25,7 @@ def notice(message: str) -> None:
     """Tell the user something, on standard error."""
     print(message, file=sys.stderr, flush=True)
 
-# %% ../nbs/1_stories/01_basics.ipynb #f4afdc1d
+# %% ../nbs/1_stories/01_basics.ipynb #d836b26a
 def digest(*parts: Any) -> str:
     """A hash of JSON-like values that is the same in every process and on every machine."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=vars).encode()).hexdigest()
@@ -35,7 +35,7 @@ def derive_seed(*parts: Any) -> int:
     """A seed for one purpose, such as `(seed, "dropout", step)`."""
     return int(digest(*parts)[:15], 16)
 
-# %% ../nbs/1_stories/01_basics.ipynb #8b738729
+# %% ../nbs/1_stories/01_basics.ipynb #37cddc16
 def flush_to_disk(path: Path) -> None:
     """Wait until the file's bytes are on the disk."""
     with path.open("rb+") as file:
@@ -54,7 +54,7 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         scratch.unlink(missing_ok=True)
 
-# %% ../nbs/1_stories/01_basics.ipynb #2f007d6a
+# %% ../nbs/1_stories/01_basics.ipynb #eba0e405
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text, whole or not at all."""
     with atomic(path) as scratch:
@@ -70,7 +70,7 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
     """Write one JSON value a line."""
     write_text(path, "".join(json.dumps(row, ensure_ascii=False, default=vars) + "\n" for row in rows))
 
-# %% ../nbs/1_stories/01_basics.ipynb #8cc27c82
+# %% ../nbs/1_stories/01_basics.ipynb #983b876e
 def read_json(path: Path) -> Any:
     """Read a JSON file that clseg wrote."""
     try:
@@ -80,7 +80,7 @@ def read_json(path: Path) -> Any:
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error})") from None
 
-# %% ../nbs/1_stories/01_basics.ipynb #b0771ef8
+# %% ../nbs/1_stories/01_basics.ipynb #9fdfc79d
 FORMAT = 1
 
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['RowCache']
 
-# %% ../../nbs/2_engine/07_cache.ipynb #ca800461
+# %% ../../nbs/2_engine/07_cache.ipynb #9cfbff7e
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-# %% ../../nbs/2_engine/07_cache.ipynb #5a7c1463
+# %% ../../nbs/2_engine/07_cache.ipynb #43585027
 class _Layer(DynamicLayer):
     """One layer's keys and values, written into space set aside once, where transformers copies them every step."""
 
@@ -31,7 +31,7 @@ class _Layer(DynamicLayer):
         self.keys, self.values = keys, values = tuple(space[:rows, :, : self.used] for space in self.space)
         return keys, values
 
-# %% ../../nbs/2_engine/07_cache.ipynb #e44986dc
+# %% ../../nbs/2_engine/07_cache.ipynb #16f25b90
 class RowCache(Cache):
     """A key-value cache for up to `length` positions, from which finished rows can be dropped cheaply."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Log', 'trainable', 'save_checkpoint', 'load_checkpoint']
 
-# %% ../../nbs/2_engine/04_checkpoints.ipynb #877bf8c4
+# %% ../../nbs/2_engine/04_checkpoints.ipynb #200dfaa7
 import json
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from ..basics import FORMAT, InputError, atomic, check_format
 from .models import Model
 
-# %% ../../nbs/2_engine/04_checkpoints.ipynb #3bde61a6
+# %% ../../nbs/2_engine/04_checkpoints.ipynb #9e0cbf36
 Log = list[dict[str, float]]
 
 
@@ -36,7 +36,7 @@ def save_checkpoint(path: Path, model: Model, optimizer: torch.optim.Optimizer, 
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
 
-# %% ../../nbs/2_engine/04_checkpoints.ipynb #636bfb97
+# %% ../../nbs/2_engine/04_checkpoints.ipynb #6165fe7c
 def load_checkpoint(path: Path, model: Model, optimizer: torch.optim.Optimizer, recipe: str) -> Log:
     """Restore weights and optimiser state, and return the log: one entry for each step already taken."""
     with safe_open(path, "pt") as file, torch.no_grad():

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['classify']
 
-# %% ../../nbs/2_engine/09_classifying.ipynb #15f594b8
+# %% ../../nbs/2_engine/09_classifying.ipynb #2a5c04f8
 from collections.abc import Sequence
 
 from tqdm import tqdm
 
 from .models import Model, Tokenizer, evaluating, window
 
-# %% ../../nbs/2_engine/09_classifying.ipynb #e9be7991
+# %% ../../nbs/2_engine/09_classifying.ipynb #70742513
 def classify(
     model: Model, tokenizer: Tokenizer, texts: Sequence[str], seconds: Sequence[str] | None = None, name: str = ""
 ) -> list[int]:
@@ -23,7 +23,8 @@ def classify(
     pairs = None if seconds is None else list(seconds)
     encoded = tokenizer(list(texts), pairs, truncation=True, max_length=min(512, window(model)))
     order = sorted(range(len(texts)), key=lambda index: len(encoded["input_ids"][index]))
-    size, labels = 512 if model.device.type == "cuda" else 32, {}
+    size = 512 if model.device.type == "cuda" else 32
+    labels: dict[int, int] = {}
     with evaluating(model):
         for start in tqdm(range(0, len(order), size), desc=name, unit="batch", disable=not name):
             batch = order[start : start + size]

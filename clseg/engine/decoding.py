@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULES', 'Decoding', 'penalise', 'greedy', 'authors', 'nucleus', 'generate']
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #10e50258
+# %% ../../nbs/2_engine/08_decoding.ipynb #06c3e6ca
 import inspect
 import random
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from .scoring import can_pack, reach
 from .sentences import first_sentence, openings
 from ..stories.story import Story
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #ad8391f3
+# %% ../../nbs/2_engine/08_decoding.ipynb #d62b89f3
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     """How to write endings. Each field is explained under the setting of the same name."""
@@ -45,7 +45,7 @@ class Decoding:
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #f81eb515
+# %% ../../nbs/2_engine/08_decoding.ipynb #dcd0b939
 def penalise(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """Make the tokens in `seen` less likely, whatever the sign of their logits."""
     if penalty == 1:
@@ -58,12 +58,12 @@ def greedy(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding) -> Ten
     """The likeliest token."""
     return penalise(logits, seen, config.repetition_penalty).max(1).indices
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #1334e5cd
+# %% ../../nbs/2_engine/08_decoding.ipynb #6b59bbfd
 def authors(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding) -> Tensor:
     """The authors' rule: divide the logits of seen tokens by 1.2, which raises those that are negative."""
     return logits.scatter(1, seen, logits.gather(1, seen) / 1.2).max(1).indices
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #3ffb8f2b
+# %% ../../nbs/2_engine/08_decoding.ipynb #4d2188c4
 def nucleus(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding) -> Tensor:
     """Sample from the fewest tokens that hold `top_p` of the probability, given one uniform draw a row."""
     probabilities = (penalise(logits, seen, config.repetition_penalty) / config.temperature).softmax(1)
@@ -82,7 +82,7 @@ RULES: dict[str, Callable[[Tensor, Tensor, Tensor, Decoding], Tensor] | None] = 
     "beam": None,
 }
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #f75d0c45
+# %% ../../nbs/2_engine/08_decoding.ipynb #f7177c2d
 def _left_pad(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Pad with each prompt's own first token, so that padding adds nothing to the tokens seen."""
     width = max(map(len, prompts))
@@ -99,7 +99,7 @@ def _read(tokenizer: Tokenizer, written: Tensor) -> list[tuple[str, bool]]:
     texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return [(text, over or done) for (text, over), done in zip(map(first_sentence, texts), closed, strict=True)]
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #466abfb7
+# %% ../../nbs/2_engine/08_decoding.ipynb #4dfda62d
 def _write(model: Model, tokenizer: Tokenizer, prompts: list[list[int]], draws: Tensor, config: Decoding) -> list[str]:
     """Decode one batch with a key-value cache, dropping each row as it finishes."""
     seen, mask = _left_pad(prompts, model.device)
@@ -124,7 +124,7 @@ def _write(model: Model, tokenizer: Tokenizer, prompts: list[list[int]], draws: 
         seen, mask, rows = seen[keep], mask[keep], [rows[index] for index in keep]
     return endings
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #f073f80f
+# %% ../../nbs/2_engine/08_decoding.ipynb #f74f644f
 def _write_with_transformers(
     model: Model, tokenizer: Tokenizer, prompts: list[list[int]], draws: Tensor, config: Decoding
 ) -> list[str]:
@@ -148,7 +148,7 @@ def _write_with_transformers(
     written = model.generate(input_ids=ids, attention_mask=mask, **options, **fixed, **hooks)[:, width:]
     return [text for text, _ in _read(tokenizer, written)]
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #163b8fe9
+# %% ../../nbs/2_engine/08_decoding.ipynb #73c1409e
 def generate(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], *, progress: bool = False, **options: Any
 ) -> list[str]:
@@ -162,7 +162,8 @@ def generate(
     write = _write if ordinary and config.decoding != "beam" else _write_with_transformers
     size = config.decode_batch or max(1, (1024 if model.device.type == "cuda" else 128) * 128 // max(128, longest))
     size = max(1, size // (config.beams if config.decoding == "beam" else 1)) if ordinary else 1
-    order, endings = sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), {}
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    endings: dict[int, str] = {}
     with evaluating(model), memory_advice("decode_batch"):
         for start in tqdm(range(0, len(order), size), desc="writing", unit="batch", disable=not progress):
             batch = order[start : start + size]

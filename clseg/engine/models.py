@@ -6,7 +6,7 @@
 __all__ = ['Model', 'Tokenizer', 'processes', 'keep_freed_memory', 'fuse_gelu', 'load_model', 'load_classifier', 'save_model',
            'window', 'precision', 'evaluating', 'memory_advice', 'revision']
 
-# %% ../../nbs/2_engine/01_models.ipynb #d9712562
+# %% ../../nbs/2_engine/01_models.ipynb #8773379f
 import ctypes
 import hashlib
 import platform
@@ -25,7 +25,7 @@ from transformers.activations import NewGELUActivation
 
 from ..basics import InputError, digest
 
-# %% ../../nbs/2_engine/01_models.ipynb #b6a377aa
+# %% ../../nbs/2_engine/01_models.ipynb #36ea3d6c
 # Any transformers model or tokenizer, peft-wrapped ones included. Their classes share no useful static type.
 Model: TypeAlias = Any
 Tokenizer: TypeAlias = Any
@@ -35,7 +35,7 @@ def processes() -> PartialState:
     """This process's device and its place among the processes that accelerate launched."""
     return PartialState(cpu=not torch.cuda.is_available())
 
-# %% ../../nbs/2_engine/01_models.ipynb #1aebedac
+# %% ../../nbs/2_engine/01_models.ipynb #d7fea846
 def keep_freed_memory() -> None:
     """Have glibc reuse freed memory. Otherwise every large tensor costs fresh page faults. It affects the process."""
     if platform.libc_ver()[0] == "glibc":
@@ -43,7 +43,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
-# %% ../../nbs/2_engine/01_models.ipynb #3920224c
+# %% ../../nbs/2_engine/01_models.ipynb #37128fe5
 def _load(auto_class: Any, name: str | Path, **options: Any) -> tuple[Model, Tokenizer]:
     transformers.logging.disable_progress_bar()
     try:
@@ -55,7 +55,7 @@ def _load(auto_class: Any, name: str | Path, **options: Any) -> tuple[Model, Tok
         raise InputError(f"cannot load the model '{name}': {str(error).splitlines()[0]}") from error
     return model.to(processes().device).eval(), tokenizer
 
-# %% ../../nbs/2_engine/01_models.ipynb #526842d8
+# %% ../../nbs/2_engine/01_models.ipynb #8b1840e1
 def fuse_gelu(model: Model) -> Model:
     """Replace GPT-2's eight-operation GELU with PyTorch's single kernel for the same formula."""
     for module in list(model.modules()):
@@ -64,7 +64,7 @@ def fuse_gelu(model: Model) -> Model:
                 setattr(module, name, torch.nn.GELU(approximate="tanh"))
     return model
 
-# %% ../../nbs/2_engine/01_models.ipynb #82c537f8
+# %% ../../nbs/2_engine/01_models.ipynb #ba52e4d0
 def load_model(name: str | Path) -> tuple[Model, Tokenizer]:
     """Load a causal language model and its tokenizer from a hub id or a folder, onto the GPU if there is one."""
     model, tokenizer = _load(transformers.AutoModelForCausalLM, name)
@@ -77,7 +77,7 @@ def load_classifier(name: str | Path, **options: Any) -> tuple[Model, Tokenizer]
     """Load a sequence classifier and its tokenizer."""
     return _load(transformers.AutoModelForSequenceClassification, name, **options)
 
-# %% ../../nbs/2_engine/01_models.ipynb #7514d58e
+# %% ../../nbs/2_engine/01_models.ipynb #9094d5dd
 def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     """Save safetensors weights and the tokenizer, from the main process only."""
     if processes().is_main_process:
@@ -87,7 +87,7 @@ def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
             raise OSError(f"cannot write {folder}: {error}") from error
         tokenizer.save_pretrained(folder)
 
-# %% ../../nbs/2_engine/01_models.ipynb #d66b7d5f
+# %% ../../nbs/2_engine/01_models.ipynb #4ae3d227
 def window(model: Model) -> int:
     """How many positions the model can read."""
     return getattr(model.config, "max_position_embeddings", None) or 2048
@@ -98,7 +98,7 @@ def precision(model: Model, bf16: bool) -> torch.autocast:
     usable = bf16 and model.device.type == "cuda" and torch.cuda.is_bf16_supported()
     return torch.autocast(model.device.type, torch.bfloat16, enabled=usable)
 
-# %% ../../nbs/2_engine/01_models.ipynb #6fb57de6
+# %% ../../nbs/2_engine/01_models.ipynb #720e4ce6
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     """Switch off dropout and gradients, and put the model back as it was afterwards."""
@@ -120,7 +120,7 @@ def memory_advice(setting: str) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise InputError(f"the GPU ran out of memory; lower the setting {setting}") from error
 
-# %% ../../nbs/2_engine/01_models.ipynb #50c29cd1
+# %% ../../nbs/2_engine/01_models.ipynb #4f6705a1
 @cache
 def _hub_commit(name: str) -> str:
     try:

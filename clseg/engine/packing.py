@@ -6,7 +6,7 @@
 __all__ = ['Encoded', 'fit_context', 'tokenize', 'encode', 'balance', 'arrange', 'packed_width', 'to_device', 'Packed', 'pack',
            'attention_mask']
 
-# %% ../../nbs/2_engine/02_packing.ipynb #880bec68
+# %% ../../nbs/2_engine/02_packing.ipynb #b46d5291
 import math
 import warnings
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ..basics import InputError
 from .models import Tokenizer
 from ..stories.story import Story
 
-# %% ../../nbs/2_engine/02_packing.ipynb #571195f0
+# %% ../../nbs/2_engine/02_packing.ipynb #12360bf9
 @dataclass(frozen=True)
 class Encoded:
     """A story as token ids. The gold ending comes first, and every ending closes with end-of-text."""
@@ -34,7 +34,7 @@ class Encoded:
         """Positions in a packed row. End-of-text is predicted but never read, so it takes none."""
         return len(self.context) + sum(len(ending) - 1 for ending in self.endings)
 
-# %% ../../nbs/2_engine/02_packing.ipynb #2060d150
+# %% ../../nbs/2_engine/02_packing.ipynb #411e7c1a
 def fit_context(story_id: str, context: list[int], room: int, tokenizer: Tokenizer) -> list[int]:
     """Keep the newest `room` tokens. An empty context becomes the start-of-text token."""
     if room < 1:
@@ -50,7 +50,7 @@ def tokenize(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     chunks = (texts[start : start + 4096] for start in range(0, len(texts), 4096))
     return [ids for chunk in chunks for ids in tokenizer(chunk, verbose=False, **options)["input_ids"]]
 
-# %% ../../nbs/2_engine/02_packing.ipynb #6c1533d6
+# %% ../../nbs/2_engine/02_packing.ipynb #143c6b83
 def encode(tokenizer: Tokenizer, stories: Sequence[Story], window: int) -> list[Encoded]:
     """Tokenise each context and each ending on its own."""
     for story in stories:
@@ -65,7 +65,7 @@ def encode(tokenizer: Tokenizer, stories: Sequence[Story], window: int) -> list[
         encoded.append(Encoded(story.id, fit_context(story.id, context, room, tokenizer), endings))
     return encoded
 
-# %% ../../nbs/2_engine/02_packing.ipynb #dd3a18d0
+# %% ../../nbs/2_engine/02_packing.ipynb #584f87bf
 def balance(sizes: Sequence[int], groups: int) -> list[list[int]]:
     """Share out indices so that the groups' total sizes are close: the largest goes to the emptiest."""
     members: list[list[int]] = [[] for _ in range(min(groups, len(sizes)))]
@@ -76,7 +76,7 @@ def balance(sizes: Sequence[int], groups: int) -> list[list[int]]:
         totals[emptiest] += sizes[index]
     return members
 
-# %% ../../nbs/2_engine/02_packing.ipynb #2c8f1e0b
+# %% ../../nbs/2_engine/02_packing.ipynb #f38df8c7
 def arrange(sizes: Sequence[int]) -> list[list[int]]:
     """Choose rows. Many short rows waste work on padding, and a few long ones waste it on attention."""
 
@@ -91,7 +91,7 @@ def packed_width(sizes: Sequence[int]) -> int:
     """The length of the longest row that `arrange` makes."""
     return max(sum(sizes[index] for index in row) for row in arrange(sizes))
 
-# %% ../../nbs/2_engine/02_packing.ipynb #ce7af096
+# %% ../../nbs/2_engine/02_packing.ipynb #135a5ec4
 def to_device(array: Any, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the GPU's queue."""
     tensor = torch.as_tensor(array)
@@ -109,7 +109,7 @@ class Packed:
     predictors: Tensor  # the position, counted through all rows, whose output predicts the token
     targets: Tensor
 
-# %% ../../nbs/2_engine/02_packing.ipynb #0e1b23e5
+# %% ../../nbs/2_engine/02_packing.ipynb #bc69a99b
 def pack(stories: Sequence[Encoded], device: torch.device) -> Packed:
     """Lay out each context once, followed by all of its endings."""
     rows = arrange([len(story) for story in stories])
@@ -135,7 +135,7 @@ def pack(stories: Sequence[Encoded], device: torch.device) -> Packed:
     where = to_device(np.concatenate(predictors), device)
     return Packed(ids, position_ids, story_of, branch_of, where, to_device(targets, device))
 
-# %% ../../nbs/2_engine/02_packing.ipynb #1ac51e47
+# %% ../../nbs/2_engine/02_packing.ipynb #167bd97c
 def attention_mask(packed: Packed, dtype: torch.dtype) -> Tensor:
     """An additive [rows, 1, width, width] mask: a token sees its own context and its own ending so far."""
     story, branch = packed.story, packed.branch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log_odds', 'plain_log_odds', 'OutputLayer', 'packed_log_odds', 'can_pack', 'reach', 'Scores', 'score_endings']
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #0a9ac504
+# %% ../../nbs/2_engine/03_scoring.ipynb #1ee0d2fd
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ from torch.nn.functional import logsigmoid
 from .models import Model, evaluating, window
 from .packing import Encoded, attention_mask, pack, packed_width, to_device
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #544ce6f9
+# %% ../../nbs/2_engine/03_scoring.ipynb #19f2fe3f
 def log_odds(logits: Tensor, targets: Tensor) -> Tensor:
     """log(p / (1 - p)) of each target: its logit less the log-sum-exp of all the others."""
     logits, targets = logits.float(), targets[..., None]
     return logits.gather(-1, targets)[..., 0] - logits.scatter(-1, targets, -torch.inf).logsumexp(-1)
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #01adf3dd
+# %% ../../nbs/2_engine/03_scoring.ipynb #30b85f17
 def plain_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
     """The log-odds of every ending token, by one ordinary forward pass for each ending."""
     pieces = []
@@ -36,7 +36,7 @@ def plain_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
             pieces.append(log_odds(logits[0, -len(ending) :], to_device(ending, model.device)))
     return torch.cat(pieces)
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #ba0f1d69
+# %% ../../nbs/2_engine/03_scoring.ipynb #2ceb3879
 class OutputLayer(torch.autograd.Function):
     """`log_odds(hidden @ weight.T, targets)` in one vocabulary-sized buffer, where autograd would take five."""
 
@@ -59,11 +59,11 @@ class OutputLayer(torch.autograd.Function):
         grad_weight = others @ (-grad / total * hidden).to(weight.dtype)
         return grad_hidden, grad_weight.index_add_(0, targets, (grad * hidden).to(weight.dtype)), None
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #ff5f2573
+# %% ../../nbs/2_engine/03_scoring.ipynb #351f550f
 def packed_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
     """The same values as `plain_log_odds`, from one pass over packed rows."""
     packed = pack(stories, model.device)
-    body = (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+    body = (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
     mask = attention_mask(packed, model.dtype)
     output = body(input_ids=packed.input_ids, position_ids=packed.position_ids, attention_mask=mask, use_cache=False)
     hidden = output.last_hidden_state.flatten(0, 1).index_select(0, packed.predictors)
@@ -79,7 +79,7 @@ def packed_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
     with torch.autocast(device, enabled=False):
         return OutputLayer.apply(hidden, weight, packed.targets)
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #33b31df4
+# %% ../../nbs/2_engine/03_scoring.ipynb #d1e95f0d
 _verdicts: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -103,7 +103,7 @@ def can_pack(model: Model) -> bool:
             warnings.warn(f"{type(model).__name__} cannot read packed rows; using the slower plain path", stacklevel=2)
     return _verdicts[model]
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #c0e5d805
+# %% ../../nbs/2_engine/03_scoring.ipynb #a7b1076a
 def _is_sealed(model: Model, probe: list[Encoded]) -> bool:
     """A leak can hide inside any tolerance, so also check that changing one ending moves no other score at all."""
     first = probe[0]
@@ -117,7 +117,7 @@ def reach(model: Model) -> int:
     limits = (getattr(model.config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
     return min([window(model), *(limit for limit in limits if limit)])
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #c5ed10c3
+# %% ../../nbs/2_engine/03_scoring.ipynb #51dc33f2
 @dataclass(frozen=True)
 class Scores:
     """What a model makes of a batch. Each field is [stories, endings, tokens]; ending 0 is the gold one."""
@@ -145,7 +145,7 @@ class Scores:
         present = self.mask[:, 1:, 0]
         return values[:, 1:].where(present, 0).sum(-1) / present.sum(-1).clamp(min=1)
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #c4861400
+# %% ../../nbs/2_engine/03_scoring.ipynb #b26d7b5c
 def score_endings(model: Model, stories: Sequence[Encoded], packed: bool = True) -> Scores:
     """Score every ending of every story, on packed rows wherever that is exact."""
     packed = packed and can_pack(model) and packed_width([len(story) for story in stories]) <= reach(model)

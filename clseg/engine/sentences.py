@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['first_sentence', 'Openings', 'openings']
 
-# %% ../../nbs/2_engine/06_sentences.ipynb #c63ca97d
+# %% ../../nbs/2_engine/06_sentences.ipynb #b4c169ca
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +16,7 @@ from torch import Tensor
 from .models import Tokenizer
 from ..stories.story import split_sentences
 
-# %% ../../nbs/2_engine/06_sentences.ipynb #30b83476
+# %% ../../nbs/2_engine/06_sentences.ipynb #330f8f81
 _MAYBE_TWO_SENTENCES = re.compile(r"""[.!?…]["'”’)\]]*\s+\S""")
 
 
@@ -32,7 +32,7 @@ def first_sentence(text: str) -> tuple[str, bool]:
                 return sentence, True
     return line.strip(), bool(newline)
 
-# %% ../../nbs/2_engine/06_sentences.ipynb #17b24f8d
+# %% ../../nbs/2_engine/06_sentences.ipynb #422d6b61
 @dataclass(frozen=True)
 class Openings:
     """Which tokens may come before an ending has a word in it. Both fields are masks over the vocabulary."""
@@ -48,7 +48,7 @@ class Openings:
             return logits.masked_fill(self.marks[written] & ~self.words, -torch.inf)
         return logits
 
-# %% ../../nbs/2_engine/06_sentences.ipynb #8afd7824
+# %% ../../nbs/2_engine/06_sentences.ipynb #1122bbeb
 @lru_cache(maxsize=2)
 def openings(tokenizer: Tokenizer, size: int, device: torch.device) -> Openings:
     """Sort the vocabulary into words, opening marks and the rest."""

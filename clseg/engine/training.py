@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'SCHEDULES', 'Training', 'batches', 'token_budget', 'micro_batches', 'Stepper', 'prepared', 'fit']
 
-# %% ../../nbs/2_engine/05_training.ipynb #1b1a2cf4
+# %% ../../nbs/2_engine/05_training.ipynb #bab576fc
 import math
 import random
 import time
@@ -25,7 +25,7 @@ from .checkpoints import Log, load_checkpoint, save_checkpoint, trainable
 from .models import Model, memory_advice, precision
 from .packing import balance
 
-# %% ../../nbs/2_engine/05_training.ipynb #080ec47b
+# %% ../../nbs/2_engine/05_training.ipynb #9d858465
 # Given a model and examples (each has an `id` and a length in tokens), a loss returns named terms with one
 # value for each example. Training lowers the mean of their sum.
 Loss = Callable[[Model, Sequence[Any]], dict[str, Tensor]]
@@ -47,7 +47,14 @@ class Training:
     gradient_checkpointing: bool = False
     checkpoint_seconds: float = 300.0
 
-# %% ../../nbs/2_engine/05_training.ipynb #c1993867
+    def __post_init__(self) -> None:
+        if self.schedule not in SCHEDULES:
+            raise InputError(f"unknown schedule '{self.schedule}'; choose from {', '.join(SCHEDULES)}")
+        for name in ("epochs", "batch_size", "lr"):
+            if not getattr(self, name) > 0:
+                raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
+
+# %% ../../nbs/2_engine/05_training.ipynb #8c3ed646
 def batches(count: int, config: Training) -> list[list[int]]:
     """The examples of every step, in order."""
     steps = []
@@ -59,7 +66,7 @@ def batches(count: int, config: Training) -> list[list[int]]:
 
 SCHEDULES: dict[str, Callable[[float], float]] = {"constant": lambda done: 1.0, "linear": lambda done: 1.0 - done}
 
-# %% ../../nbs/2_engine/05_training.ipynb #68eee10f
+# %% ../../nbs/2_engine/05_training.ipynb #1506e90d
 def token_budget(model: Model, micro_tokens: int) -> int:
     """Tokens in one forward pass: the setting, or at 0 a size that suits the device."""
     return micro_tokens or (8192 if model.device.type == "cuda" else 2048)
@@ -70,7 +77,7 @@ def micro_batches(batch: Sequence[Any], budget: int, at_least: int = 1) -> list[
     sizes = [len(example) for example in batch]
     return [[batch[i] for i in part] for part in balance(sizes, max(at_least, math.ceil(sum(sizes) / budget)))]
 
-# %% ../../nbs/2_engine/05_training.ipynb #9da2df03
+# %% ../../nbs/2_engine/05_training.ipynb #9214c16c
 class _WithLoss(torch.nn.Module):
     """Makes the loss the forward pass, which is what distributed training hooks into."""
 
@@ -82,7 +89,7 @@ class _WithLoss(torch.nn.Module):
         # The examples come inside a function, or the distributed wrapper would walk through every token.
         return self.loss(self.model, list(examples()))
 
-# %% ../../nbs/2_engine/05_training.ipynb #540e1a3b
+# %% ../../nbs/2_engine/05_training.ipynb #2c9a0b2f
 class Stepper:
     """Takes one optimiser step on one global batch, in one process or spread over several."""
 
@@ -98,7 +105,7 @@ class Stepper:
         rank, world = self.accelerator.process_index, self.accelerator.num_processes
         parts = micro_batches(batch, token_budget(self.model, self.config.micro_tokens), world)
         # A process left without stories still has to join the gradient exchange, so it runs one at weight 0.
-        mine = [(n, part, 1 / len(batch)) for n, part in enumerate(parts)][rank::world] or [(0, batch[:1], 0.0)]
+        mine = [(n, part, 1 / len(batch)) for n, part in enumerate(parts)][rank::world] or [(0, [batch[0]], 0.0)]
         totals: dict[str, Tensor] = {}
         for done, (number, part, weight) in enumerate(mine, 1):
             torch.manual_seed(derive_seed(self.config.seed, "dropout", step, number))
@@ -114,7 +121,7 @@ class Stepper:
         self.optimizer.zero_grad()
         return totals
 
-# %% ../../nbs/2_engine/05_training.ipynb #0ff4fc3e
+# %% ../../nbs/2_engine/05_training.ipynb #231ebc12
 @contextmanager
 def prepared(model: Model, config: Training) -> Iterator[None]:
     """Put the model in training mode with LoRA and gradient checkpointing as asked; merge and undo afterwards."""
@@ -128,29 +135,48 @@ def prepared(model: Model, config: Training) -> Iterator[None]:
         rank = config.lora_rank
         lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
         adapted = peft.LoraModel(model, {"default": lora}, "default")
+    switch = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # it varies by version
     if config.gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        getattr(model, f"{switch}_checkpointing_enable")()
     model.train()
     try:
         yield
     finally:
         model.eval()
         if config.gradient_checkpointing:
-            model.gradient_checkpointing_disable()
+            getattr(model, f"{switch}_checkpointing_disable")()
         if adapted is not None:
             adapted.merge_and_unload()
             for name, weight in model.named_parameters():
                 weight.requires_grad_(frozen[name])
 
-# %% ../../nbs/2_engine/05_training.ipynb #ecb06861
+# %% ../../nbs/2_engine/05_training.ipynb #d5ce2698
 def fit(
-    model: Model, examples: Sequence[Any], loss: Loss, config: Training, checkpoint: Path | None = None, name: str = ""
+    model: Model,
+    examples: Sequence[Any],
+    loss: Loss,
+    config: Training,
+    checkpoint: Path | None = None,
+    name: str = "",
+    about_loss: str = "",
 ) -> Log:
-    """Train `model` in place, going on from `checkpoint` if it exists. Returns each step's loss terms."""
+    """Train `model` in place and return each step's loss terms.
+
+    It goes on from `checkpoint` if that exists and was made with the same examples, settings and `about_loss`.
+    """
     if not examples:
         raise InputError(f"there is nothing to train {name or 'the model'} on")
     steps = batches(len(examples), config)
-    recipe = digest([example.id for example in examples], config.epochs, config.batch_size, config.lr, config.seed)
+    decisive = [
+        config.epochs,
+        config.batch_size,
+        config.lr,
+        config.schedule,
+        config.clip,
+        config.seed,
+        config.lora_rank,
+    ]
+    recipe = digest(examples, decisive, about_loss) if checkpoint else ""
     with prepared(model, config), memory_advice("micro_tokens"):
         stepper, log, pending, saved_at = Stepper(model, loss, config), [], [], time.monotonic()
         main = stepper.accelerator.is_main_process

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mean_log_p', 'cloze', 'gold_likelihood', 'contradiction_label', 'contradictions', 'polarity', 'sentiment_agreement']
 
-# %% ../../nbs/4_evaluation/03_consistency.ipynb #8f88b7c6
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #a3bd7525
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -22,12 +22,13 @@ from ..engine.training import micro_batches, token_budget
 from ..method.negatives import reorder
 from ..stories.story import Story
 
-# %% ../../nbs/4_evaluation/03_consistency.ipynb #466bace6
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #efbe45ac
 def mean_log_p(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], name: str = "", micro_tokens: int = 0
 ) -> list[list[float]]:
     """For each story, the mean log-probability a token of its gold ending and then of each negative."""
-    encoded, found = encode(tokenizer, stories, window(model)), {}
+    encoded = encode(tokenizer, stories, window(model))
+    found: dict[int, list[float]] = {}
     groups = (encoded[start : start + 512] for start in range(0, len(encoded), 512))
     parts = [part for group in groups for part in micro_batches(group, token_budget(model, micro_tokens))]
     with evaluating(model), memory_advice("micro_tokens"):
@@ -36,7 +37,7 @@ def mean_log_p(
             found.update(zip(map(id, part), scores.per_ending(scores.log_p).tolist(), strict=True))
     return [found[id(story)][: len(story.endings)] for story in encoded]
 
-# %% ../../nbs/4_evaluation/03_consistency.ipynb #0780be7d
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #9273e291
 def cloze(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], name: str = "", micro_tokens: int = 0
 ) -> dict[str, list[float]]:
@@ -45,7 +46,7 @@ def cloze(
     scores = {key: mean_log_p(model, tokenizer, version, name, micro_tokens) for key, version in versions.items()}
     return {key: [100.0 * (right > wrong) for right, wrong in pairs] for key, pairs in scores.items()}
 
-# %% ../../nbs/4_evaluation/03_consistency.ipynb #4a9ceb3a
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #b8eeddcb
 def gold_likelihood(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], name: str = "", micro_tokens: int = 0
 ) -> dict[str, list[float]]:
@@ -60,7 +61,7 @@ def gold_likelihood(
         "order": [100.0 * (true[index] > value) for index, (value,) in zip(shuffles, after_shuffle, strict=True)],
     }
 
-# %% ../../nbs/4_evaluation/03_consistency.ipynb #d2a5c47d
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #1f19bdf0
 def contradiction_label(config: Model) -> int:
     """Which of an NLI model's classes means contradiction."""
     for label, name in config.id2label.items():
@@ -78,7 +79,7 @@ def contradictions(
         100.0 * (label == wanted) for label in classify(model, tokenizer, [s.prompt for s in stories], endings, name)
     ]
 
-# %% ../../nbs/4_evaluation/03_consistency.ipynb #29d18b9b
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #a44f00d3
 _vader = cache(SentimentIntensityAnalyzer)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROUGES', 'RECIPES', 'standard_pair', 'standard_corpus', 'openmeva_pair', 'Recipe', 'signature', 'score_each', 'score']
 
-# %% ../../nbs/4_evaluation/02_overlap.ipynb #1278e2dc
+# %% ../../nbs/4_evaluation/02_overlap.ipynb #3c15f80e
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -23,7 +23,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 from ..basics import InputError
 from .wordnet import wordnet
 
-# %% ../../nbs/4_evaluation/02_overlap.ipynb #c6a0a57d
+# %% ../../nbs/4_evaluation/02_overlap.ipynb #87111924
 ROUGES = {"rouge1": "rouge-1", "rouge2": "rouge-2", "rougeL": "rouge-l"}
 
 
@@ -41,7 +41,7 @@ def standard_corpus(endings: Sequence[str], references: Sequence[str]) -> dict[s
     scorers = {name: sacrebleu.BLEU(max_ngram_order=order, force=True) for name, order in orders.items()}
     return {name: scorer.corpus_score(endings, [references]).score for name, scorer in scorers.items()}
 
-# %% ../../nbs/4_evaluation/02_overlap.ipynb #e7e2afd5
+# %% ../../nbs/4_evaluation/02_overlap.ipynb #8fa4e0e7
 def openmeva_pair(ending: str, reference: str) -> dict[str, float]:
     """The paper's recipe: cased sentence BLEU, the `rouge` package, and METEOR on white-space tokens."""
     words = WordPunctTokenizer().tokenize
@@ -56,7 +56,7 @@ def openmeva_pair(ending: str, reference: str) -> dict[str, float]:
     rouges = {f"{n}_{part}": scores[key][part] if scores else 0.0 for n, key in ROUGES.items() for part in "prf"}
     return {"bleu": bleu, **rouges, "meteor": meteor}
 
-# %% ../../nbs/4_evaluation/02_overlap.ipynb #57461fc6
+# %% ../../nbs/4_evaluation/02_overlap.ipynb #4d75835b
 @dataclass(frozen=True)
 class Recipe:
     """Scores of one ending (0–1), scores of the whole set (0–100), and the packages that compute them."""
@@ -76,7 +76,7 @@ def signature(recipe: str) -> str:
     """Everything that a score depends on besides the text. Compare scores only if their signatures agree."""
     return "|".join([recipe, *(f"{name}-{version(name)}" for name in RECIPES[recipe].packages), wordnet()[1]])
 
-# %% ../../nbs/4_evaluation/02_overlap.ipynb #d981531a
+# %% ../../nbs/4_evaluation/02_overlap.ipynb #3c71efd5
 def score_each(
     endings: Sequence[str], references: Sequence[str], recipe: str
 ) -> tuple[dict[str, Any], dict[str, list[float]]]:

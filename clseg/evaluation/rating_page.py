@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['SCALES', 'LEVELS', 'ERRORS', 'rating_page']
 
-# %% ../../nbs/4_evaluation/06_rating_page.ipynb #8b647904
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #ba2f364b
 from collections.abc import Mapping, Sequence
 
 import jinja2
 
-# %% ../../nbs/4_evaluation/06_rating_page.ipynb #83d54ae7
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #8517a123
 SCALES = {
     "fluency": "Is the ending grammatical and natural, read alone?",
     "coherence": "Does it belong to this story, with the same people and topic?",
@@ -25,7 +25,7 @@ ERRORS = {
     "ambiguous": "is too vague to end this story",
 }
 
-# %% ../../nbs/4_evaluation/06_rating_page.ipynb #d29c9e77
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #ec95cd16
 _STYLE = """
 body { font: 17px/1.5 system-ui, sans-serif; max-width: 46rem; margin: 1rem auto; padding: 0 1rem; color: #222 }
 #context, #ending { padding: .6rem .9rem; border-radius: 6px; background: #f2f2f2; overflow-wrap: anywhere }
@@ -37,7 +37,7 @@ button[aria-pressed=true] { background: #1a62b3; color: white }
 #warning { color: #a11 }
 """
 
-# %% ../../nbs/4_evaluation/06_rating_page.ipynb #fd0f76ee
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #6aa21775
 _SCRIPT = r"""
 const fields = [...scales, "error"], storage = `clseg/${rows[0].format}/${rows[0].study}/${rows[0].rater}`;
 const $ = id => document.getElementById(id);
@@ -96,7 +96,7 @@ for (const button of document.querySelectorAll("button")) button.onclick = event
 show();
 """
 
-# %% ../../nbs/4_evaluation/06_rating_page.ipynb #0e1545fe
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #6f778e54
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Rate story endings</title><style>{{ style | safe }}</style>

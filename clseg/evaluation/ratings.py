@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Ratings', 'read_ratings', 'majority', 'agreement', 'score_study']
 
-# %% ../../nbs/4_evaluation/08_ratings.ipynb #9271e416
-import re
+# %% ../../nbs/4_evaluation/08_ratings.ipynb #58d075b4
 from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations
@@ -20,9 +19,9 @@ from numpy.typing import ArrayLike
 
 from ..basics import FORMAT, InputError, check_format, read_versioned
 from .rating_page import ERRORS, SCALES
-from ..stories.tables import clean, read_columns
+from ..stories.tables import clean, read_columns, whole_number
 
-# %% ../../nbs/4_evaluation/08_ratings.ipynb #4dfd3168
+# %% ../../nbs/4_evaluation/08_ratings.ipynb #3370e073
 # Each rater's answers for each item: five numbers and an error tag.
 Ratings = dict[tuple[str, str], dict[str, Any]]
 
@@ -45,9 +44,8 @@ def read_ratings(key: dict[str, Any], sheets: Sequence[Path]) -> Ratings:
             if ratings[who]["error"] not in {"", *ERRORS}:
                 faults.append(f"{where}: error must be one of {', '.join(ERRORS)} or empty, not '{cells['error']}'")
             for scale in SCALES:
-                if re.fullmatch(r"[0-3]([.,]0*)?", cells[scale]):
-                    ratings[who][scale] = int(cells[scale][0])
-                else:
+                ratings[who][scale] = whole_number(cells[scale], range(4))
+                if ratings[who][scale] is None:
                     cause = f"must be 0, 1, 2 or 3, not '{cells[scale]}'" if cells[scale] else "is missing"
                     faults.append(f"{where}: {scale} {cause}")
     for rater in key["raters"]:
@@ -58,7 +56,7 @@ def read_ratings(key: dict[str, Any], sheets: Sequence[Path]) -> Ratings:
         raise InputError("; ".join(faults[:10]) + (f"; and {len(faults) - 10} more" if len(faults) > 10 else ""))
     return ratings
 
-# %% ../../nbs/4_evaluation/08_ratings.ipynb #5349a69f
+# %% ../../nbs/4_evaluation/08_ratings.ipynb #9d68a1ec
 def majority(votes: Sequence[int]) -> int:
     """The rating that more than half gave; without one, the middle rating. The median is both."""
     return median_low(votes)
@@ -71,7 +69,7 @@ def agreement(votes: ArrayLike, level: Any = "ordinal") -> float | None:
         return None
     return float(krippendorff.alpha(reliability_data=table, level_of_measurement=level))
 
-# %% ../../nbs/4_evaluation/08_ratings.ipynb #67c7e211
+# %% ../../nbs/4_evaluation/08_ratings.ipynb #9252c6f2
 def score_study(key_path: Path, sheets: Sequence[Path]) -> dict[str, Any]:
     """The paper's Tables 2 and 5, the raters' agreement, and wins and losses for each pair of systems."""
     key = read_versioned(key_path)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CONSISTENCY', 'OVERLAP', 'COSTS', 'MEASURES', 'Difference', 'paired', 'holm', 'compare', 'verdict']
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #e681787b
+# %% ../../nbs/4_evaluation/05_significance.ipynb #7dd350f0
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import wilcoxon
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #a4ea71db
+# %% ../../nbs/4_evaluation/05_significance.ipynb #de85f3ad
 @dataclass(frozen=True)
 class Difference:
     """A system's mean on one measure less the control's, with a 95% interval."""
@@ -31,7 +31,7 @@ class Difference:
         """True only if the corrected test and the interval both say so."""
         return self.p_holm < 0.05 and (self.low > 0 or self.high < 0)
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #2e1f34fd
+# %% ../../nbs/4_evaluation/05_significance.ipynb #d01611d3
 def paired(system: str, measure: str, ours: ArrayLike, control: ArrayLike, resamples: int = 5000) -> Difference:
     """Compare two [seeds, stories] arrays. The bootstrap redraws both the seeds and the stories."""
     gaps = np.atleast_2d(np.asarray(ours, float) - np.asarray(control, float))
@@ -45,7 +45,7 @@ def paired(system: str, measure: str, ours: ArrayLike, control: ArrayLike, resam
     p = wilcoxon(by_story[by_story != 0], method="asymptotic").pvalue if by_story.any() else 1.0
     return Difference(system, measure, float(gaps.mean()), float(low), float(high), float(p))
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #de1fbc34
+# %% ../../nbs/4_evaluation/05_significance.ipynb #c19a47c9
 def holm(differences: Sequence[Difference]) -> list[Difference]:
     """Correct the p-values for the number of comparisons, by Holm's step-down method."""
     corrected, floor = list(differences), 0.0
@@ -54,7 +54,7 @@ def holm(differences: Sequence[Difference]) -> list[Difference]:
         corrected[index] = replace(differences[index], p_holm=floor)
     return corrected
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #90cd92a1
+# %% ../../nbs/4_evaluation/05_significance.ipynb #b28b8d5c
 # Each measure's name in a report, and whether more of it is better (1) or worse (-1).
 CONSISTENCY = {
     "cloze": ("Story Cloze accuracy", 1),
@@ -66,7 +66,7 @@ OVERLAP = {"rouge1_f": ("ROUGE-1 F", 1), "rougeL_f": ("ROUGE-L F", 1), "meteor":
 COSTS = {"gold_loss": ("gold-ending loss", -1)}
 MEASURES = CONSISTENCY | {"cloze_no_context": ("Story Cloze without context", 1)} | OVERLAP | COSTS
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #d56b964f
+# %% ../../nbs/4_evaluation/05_significance.ipynb #3de1cd7a
 def compare(scores: Mapping[str, Mapping[str, ArrayLike]]) -> list[Difference]:
     """Every system against `scores["control"]` on every measure that it has, corrected as one family."""
     pairs = [(name, m) for name in scores if name != "control" for m in MEASURES if np.size(scores[name].get(m, []))]

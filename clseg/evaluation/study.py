@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['csv_text', 'blind_items', 'instructions', 'make_study']
 
-# %% ../../nbs/4_evaluation/07_study.ipynb #e14ed7eb
+# %% ../../nbs/4_evaluation/07_study.ipynb #55912d09
 import csv
 import io
 import random
@@ -17,7 +17,7 @@ from ..basics import FORMAT, InputError, derive_seed, digest, write_json, write_
 from .rating_page import ERRORS, LEVELS, SCALES, rating_page
 from ..stories.story import Story, shuffled
 
-# %% ../../nbs/4_evaluation/07_study.ipynb #d72290d2
+# %% ../../nbs/4_evaluation/07_study.ipynb #4d86dd00
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     """CSV in which no text can become a spreadsheet formula: a leading =, +, - or @ gets an apostrophe."""
     out = io.StringIO()
@@ -27,7 +27,7 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     )
     return out.getvalue()
 
-# %% ../../nbs/4_evaluation/07_study.ipynb #cef9b2d7
+# %% ../../nbs/4_evaluation/07_study.ipynb #95cb54eb
 def blind_items(stories: Sequence[Story], endings: Mapping[str, Mapping[str, str]], seed: int) -> dict[str, Any]:
     """One item for each different ending of each story, under a code that says nothing of its systems."""
     items = []
@@ -41,14 +41,14 @@ def blind_items(stories: Sequence[Story], endings: Mapping[str, Mapping[str, str
     random.Random(derive_seed(seed, "codes")).shuffle(items)
     return {f"item{number}": item for number, item in enumerate(items, 1)}
 
-# %% ../../nbs/4_evaluation/07_study.ipynb #cf0aebcf
+# %% ../../nbs/4_evaluation/07_study.ipynb #2f799d0e
 def instructions() -> str:
     """What a rater with a plain sheet needs to know."""
     scales = "".join(f"  {name}: {question}\n" for name, question in SCALES.items())
     errors = "".join(f"  {name}: the ending {meaning}\n" for name, meaning in ERRORS.items())
     return f"Rate every ending on five scales ({LEVELS}).\n{scales}Under error, name its main fault, if any.\n{errors}"
 
-# %% ../../nbs/4_evaluation/07_study.ipynb #ec0e5fdf
+# %% ../../nbs/4_evaluation/07_study.ipynb #abef219b
 def make_study(
     stories: Sequence[Story],
     endings: Mapping[str, Mapping[str, str]],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['words', 'ngrams', 'copied', 'surface', 'distinct', 'error_tags', 'inspect_negatives']
 
-# %% ../../nbs/4_evaluation/04_surface.ipynb #65821128
+# %% ../../nbs/4_evaluation/04_surface.ipynb #185fdebd
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from .consistency import polarity
 from ..method.negatives import Negative
 from ..stories.story import Story, fingerprint
 
-# %% ../../nbs/4_evaluation/04_surface.ipynb #d4a35510
+# %% ../../nbs/4_evaluation/04_surface.ipynb #3e26d236
 def words(text: str) -> list[str]:
     """Lower-cased words, without punctuation."""
     return re.findall(r"\w+(?:['’]\w+)?", text.lower())
@@ -31,7 +31,7 @@ def copied(ending: str, context: str, n: int = 1) -> float:
     own, known = ngrams(ending, n), set(ngrams(context, n))
     return 100 * sum(gram in known for gram in own) / max(1, len(own))
 
-# %% ../../nbs/4_evaluation/04_surface.ipynb #bc26fcb5
+# %% ../../nbs/4_evaluation/04_surface.ipynb #3c106fd8
 def surface(stories: Sequence[Story], endings: Sequence[str]) -> dict[str, list[float]]:
     """Each ending's length in words, and the percentages of them that are copied or repeat an earlier one."""
     each = [words(ending) for ending in endings]
@@ -47,13 +47,13 @@ def distinct(endings: Sequence[str], n: int) -> float:
     grams = [gram for ending in endings for gram in ngrams(ending, n)]
     return 100 * len(set(grams)) / max(1, len(grams))
 
-# %% ../../nbs/4_evaluation/04_surface.ipynb #2916d7ed
+# %% ../../nbs/4_evaluation/04_surface.ipynb #47f9393e
 def error_tags(story: Story, ending: str, contradicts: bool) -> dict[str, bool]:
     """Rough, rule-made stand-ins for the three tags of the paper's Table 5."""
     topical = {word for word in words(ending) if len(word) > 3} & set(words(story.prompt))
     return {"repetition": copied(ending, story.prompt, 2) >= 60, "conflicting": contradicts, "ambiguous": not topical}
 
-# %% ../../nbs/4_evaluation/04_surface.ipynb #3043f9d6
+# %% ../../nbs/4_evaluation/04_surface.ipynb #3e1ba81a
 def inspect_negatives(
     negatives: Sequence[Negative], stories: Mapping[str, Story], base_endings: Mapping[str, str]
 ) -> dict[str, int]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['wordnet']
 
-# %% ../../nbs/4_evaluation/01_wordnet.ipynb #643accee
+# %% ../../nbs/4_evaluation/01_wordnet.ipynb #8abfc947
 import io
 import os
 import socket
@@ -19,7 +19,7 @@ from nltk.corpus.reader.wordnet import WordNetCorpusReader
 
 from ..basics import notice
 
-# %% ../../nbs/4_evaluation/01_wordnet.ipynb #81cf5255
+# %% ../../nbs/4_evaluation/01_wordnet.ipynb #90d08cc3
 class _SystemWordNet(WordNetCorpusReader):
     """Reads Princeton's own files, as Linux packages install them. They lack two that NLTK adds."""
 
@@ -36,7 +36,7 @@ class _NoSynonyms:
     def synsets(self, word: str) -> list[Any]:
         return []
 
-# %% ../../nbs/4_evaluation/01_wordnet.ipynb #797f9ce4
+# %% ../../nbs/4_evaluation/01_wordnet.ipynb #ed750b74
 def _from_nltk() -> Any:
     try:
         nltk.corpus.wordnet.ensure_loaded()
@@ -66,7 +66,7 @@ def _from_download() -> Any:
         socket.setdefaulttimeout(patience)
     return _from_nltk()
 
-# %% ../../nbs/4_evaluation/01_wordnet.ipynb #d9863078
+# %% ../../nbs/4_evaluation/01_wordnet.ipynb #ad5f9c89
 @cache
 def wordnet() -> tuple[Any, str]:
     """A WordNet reader and its name for signatures: NLTK's copy, the system's, a download, or none."""

@@ -6,7 +6,7 @@
 __all__ = ['PARTS', 'Arena', 'bench_train', 'bench_memory', 'bench_dpo', 'bench_decode', 'bench_scaling', 'random_gpt2', 'bench',
            'as_text']
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #343adf24
+# %% ../../nbs/5_experiment/18_bench.ipynb #f44a72fa
 import copy
 import math
 import tempfile
@@ -35,7 +35,7 @@ from ..method.scl import story_loss, unlikelihood
 from ..stories.readers import read_finished, read_stories
 from ..stories.story import Story
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #801ab9e6
+# %% ../../nbs/5_experiment/18_bench.ipynb #20e82970
 @dataclass
 class Arena:
     """What every contest shares: clseg's model, the same weights as transformers builds them, and the stories."""
@@ -68,7 +68,7 @@ class Arena:
         if not math.isclose(ours, theirs, rel_tol=2e-2 if self.model.device.type == "cuda" else 1e-4):
             raise FloatingPointError(f"clseg's loss is {ours}, but that of {rival} is {theirs}")
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #0dfb6444
+# %% ../../nbs/5_experiment/18_bench.ipynb #eef48cc8
 def _our_step(stepper: Stepper, stories: Sequence[Encoded]) -> float:
     return sum(term.item() for term in stepper(stories, step=0, lr=0.0).values())
 
@@ -88,7 +88,7 @@ def _scl_steps(arena: Arena) -> dict[str, Any]:
     arena.dropout(True)
     return steps
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #05c007b6
+# %% ../../nbs/5_experiment/18_bench.ipynb #4799281b
 def bench_train(arena: Arena) -> list[Comparison]:
     """An SCL step with three negatives, against both rivals and against the machine's own limit."""
     stories, model = arena.encoded(arena.batch, 3), arena.model
@@ -104,7 +104,7 @@ def bench_train(arena: Arena) -> list[Comparison]:
     ours, seconds["useful work at the matrix-multiply rate"] = seconds.pop("clseg"), ideal
     return [Comparison(f"SCL step, batch {arena.batch}", name, "s", ours, theirs) for name, theirs in seconds.items()]
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #6329bab3
+# %% ../../nbs/5_experiment/18_bench.ipynb #b3d51ddd
 def bench_memory(arena: Arena) -> list[Comparison]:
     """Peak memory of a step of 32 stories, gradients included, above the weights and the optimiser."""
     steps, stories = _scl_steps(arena), arena.encoded(32, 3)
@@ -116,7 +116,7 @@ def bench_memory(arena: Arena) -> list[Comparison]:
     works = {"peak memory, batch 32": ours, "the same, micro_tokens 512": lean}
     return [Comparison(work, "plain transformers", "GB", [peak], [theirs]) for work, peak in works.items()]
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #7a32a6fa
+# %% ../../nbs/5_experiment/18_bench.ipynb #72cb39cb
 def bench_dpo(arena: Arena) -> list[Comparison]:
     """DPO on one gold and one negative ending. Both sides have their reference scores at hand."""
     stories = arena.encoded(arena.batch, 1)
@@ -143,7 +143,7 @@ def bench_dpo(arena: Arena) -> list[Comparison]:
         seconds = interleave({"clseg": ours, "TRL": theirs}, arena.repeats)
     return [Comparison(f"DPO step, batch {arena.batch}", "TRL's DPOTrainer", "s", seconds["clseg"], seconds["TRL"])]
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #20662463
+# %% ../../nbs/5_experiment/18_bench.ipynb #7bc031bd
 def bench_decode(arena: Arena) -> list[Comparison]:
     """Greedy endings, in time for each story. The way that takes one story at a time gets an eighth of them."""
     stories, endings = arena.stories(8 * arena.batch), {}
@@ -173,7 +173,7 @@ def bench_decode(arena: Arena) -> list[Comparison]:
     ours = each.pop("clseg")
     return [Comparison("greedy endings", name, "ms a story", ours, theirs) for name, theirs in each.items()]
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #e0d644bf
+# %% ../../nbs/5_experiment/18_bench.ipynb #8258848a
 def bench_scaling(arena: Arena) -> list[Comparison]:
     """All that grows with the corpus: reading, tokenising, ordering and packing. A step's own cost does not."""
 
@@ -197,7 +197,7 @@ def bench_scaling(arena: Arena) -> list[Comparison]:
     times = Comparison(f"preparing {few}", f"clseg on {many}", "s", seconds[few], seconds[many])
     return [times, replace(times, unit="GB", ours=peaks[0], theirs=peaks[1])]
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #a326eed3
+# %% ../../nbs/5_experiment/18_bench.ipynb #735b949b
 PARTS = {"train": bench_train, "memory": bench_memory, "dpo": bench_dpo, "decode": bench_decode}
 PARTS["scaling"] = bench_scaling
 
@@ -212,7 +212,7 @@ def random_gpt2(corpus: Sequence[Story], **shape: int) -> tuple[Model, Tokenizer
     model: Model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**config))
     return model.to(processes().device).eval(), tokenizer
 
-# %% ../../nbs/5_experiment/18_bench.ipynb #de9756fe
+# %% ../../nbs/5_experiment/18_bench.ipynb #36746f19
 def bench(
     name: str, file: str, batch: int, repeats: int, random_weights: bool = False, only: Sequence[str] | None = None
 ) -> dict[str, Any]:

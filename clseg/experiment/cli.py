@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #789a8f88
+# %% ../../nbs/5_experiment/19_cli.ipynb #50b313ae
 import argparse
+import io
 import json
 import os
 import sys
@@ -19,7 +20,7 @@ from typing import Any, NoReturn
 from ..basics import InputError, notice
 from .settings import SETTINGS, load_settings, parse
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #c4020f03
+# %% ../../nbs/5_experiment/19_cli.ipynb #67625acc
 # Each command imports what it needs when it runs, so that `clseg --help` never waits for torch.
 
 
@@ -44,7 +45,7 @@ def _run(args: argparse.Namespace) -> None:
     verdicts = [f"{label} against the control. {text}" for label, text in done.metrics["verdict"].items()]
     print(*cautions(done), *verdicts, done.path / "report.html", sep="\n")
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #347d9b87
+# %% ../../nbs/5_experiment/19_cli.ipynb #cfd28f18
 def _stories(args: argparse.Namespace) -> None:
     from clseg.stories.readers import preference_rows, read_stories
 
@@ -71,7 +72,7 @@ def _generate(args: argparse.Namespace) -> None:
     endings = generate(*load_model(args.model), stories, progress=True, **options)
     _print({"id": story.id, "ending": ending} for story, ending in zip(stories, endings, strict=True))
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #45dd991d
+# %% ../../nbs/5_experiment/19_cli.ipynb #7ffc8bca
 def _score(args: argparse.Namespace) -> None:
     from clseg.evaluation.overlap import score
     from clseg.stories.readers import read_endings, read_finished
@@ -91,7 +92,7 @@ def _cloze(args: argparse.Namespace) -> None:
     right, blind = map(fmean, cloze(*load_model(args.model), stories, "cloze").values())
     _print([{"accuracy": right, "accuracy_no_context": blind, "n": len(stories)}], 1)
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #6191ee25
+# %% ../../nbs/5_experiment/19_cli.ipynb #47457092
 def _study_make(args: argparse.Namespace) -> None:
     from clseg.evaluation.study import make_study
     from clseg.experiment.runs import Run
@@ -110,7 +111,7 @@ def _study_score(args: argparse.Namespace) -> None:
 
     _print([score_study(args.key, args.sheets)], 1)
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #8c890e47
+# %% ../../nbs/5_experiment/19_cli.ipynb #dc2e1f22
 def _cache(args: argparse.Namespace) -> None:
     from clseg.experiment.store import Store
 
@@ -128,7 +129,7 @@ def _bench(args: argparse.Namespace) -> None:
     result = bench(args.model, args.stories, args.batch, args.repeats, args.random_weights, args.only)
     print(json.dumps(result, indent=1) if args.json else as_text(result))
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #90248592
+# %% ../../nbs/5_experiment/19_cli.ipynb #a395e748
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see {self.prog} --help")
@@ -148,7 +149,7 @@ def _command(group: Any, name: str, handler: Any, help: str, *positionals: str) 
         command.add_argument("-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a setting")
     return command
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #04f47848
+# %% ../../nbs/5_experiment/19_cli.ipynb #b18c084e
 def _add_study(commands: Any) -> None:
     study = commands.add_parser("study", help="make or score a human study").add_subparsers(required=True)
     make = _command(study, "make", _study_make, "write blinded pages and sheets from a run folder", "run")
@@ -172,7 +173,7 @@ def _add_bench(commands: Any) -> None:
     bench.add_argument("--random-weights", action="store_true", help="a random gpt2-medium, which needs no network")
     bench.add_argument("--json", action="store_true")
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #50b52bd5
+# %% ../../nbs/5_experiment/19_cli.ipynb #0eff40e9
 def parser() -> argparse.ArgumentParser:
     """The whole command line."""
     top = _Parser(prog="clseg", description="Teach a language model to write consistent story endings.")
@@ -195,9 +196,11 @@ def parser() -> argparse.ArgumentParser:
     cache.add_argument("--cache-dir", default=SETTINGS["cache_dir"].default)
     return top
 
-# %% ../../nbs/5_experiment/19_cli.ipynb #df4c8e2f
+# %% ../../nbs/5_experiment/19_cli.ipynb #e2dfbb48
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The exit status is 2 for bad input, 1 for a run that failed and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     try:
         args = parser().parse_args(argv)
         with warnings.catch_warnings():

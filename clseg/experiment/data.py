@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data']
 
-# %% ../../nbs/5_experiment/03_data.ipynb #efeff9c6
+# %% ../../nbs/5_experiment/03_data.ipynb #c554d312
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ..stories.corpora import HeldOut, locate, read_sst2, read_timetravel
 from ..stories.readers import read_cloze, read_finished, read_split
 from ..stories.story import Split, Story, shuffled
 
-# %% ../../nbs/5_experiment/03_data.ipynb #1e509ad0
+# %% ../../nbs/5_experiment/03_data.ipynb #d3a56777
 class Data:
     """The stories that one experiment uses. Each corpus is read when a stage first asks for it."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIGURES', 'differences', 'losses', 'negatives', 'sweep']
 
-# %% ../../nbs/5_experiment/12_figures.ipynb #56e49830
+# %% ../../nbs/5_experiment/12_figures.ipynb #7da599c5
 import math
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..basics import read_versioned
 from ..evaluation.significance import MEASURES
 from .runs import Run
 
-# %% ../../nbs/5_experiment/12_figures.ipynb #5cb8ee12
+# %% ../../nbs/5_experiment/12_figures.ipynb #7e351b56
 def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Any]]:
     columns = min(columns, count)
     rows = math.ceil(count / columns)
@@ -43,7 +43,7 @@ def differences(run: Run) -> Figure | None:
         panel.set(xlabel="", ylabel="", ylim=(len(rows) - 0.5, -0.5))
     return figure
 
-# %% ../../nbs/5_experiment/12_figures.ipynb #85bed6ca
+# %% ../../nbs/5_experiment/12_figures.ipynb #c2110ecb
 def losses(run: Run) -> Figure:
     """Each term of the loss while each system trained."""
     logs = read_versioned(run.path / "losses.json")["systems"]
@@ -60,7 +60,7 @@ def losses(run: Run) -> Figure:
     sns.move_legend(panels[-1], "upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
-# %% ../../nbs/5_experiment/12_figures.ipynb #8e0e4804
+# %% ../../nbs/5_experiment/12_figures.ipynb #dec53ebd
 def negatives(run: Run) -> Figure | None:
     """The share of each kind of negative that has each property."""
     names = {"empty": "empty", "duplicate": "duplicate", "equals_gold": "= gold", "equals_base": "= base model's"}
@@ -77,7 +77,7 @@ def negatives(run: Run) -> Figure | None:
     sns.barplot(table, x="property", y="% of negatives", hue="kind", ax=panel).set_xlabel("")
     return figure
 
-# %% ../../nbs/5_experiment/12_figures.ipynb #6bbd24e2
+# %% ../../nbs/5_experiment/12_figures.ipynb #bc7265a5
 def sweep(run: Run) -> Figure | None:
     """Three measures against α, if the run has several."""
     table = pd.DataFrame([row for row in run.metrics["systems"].values() if row["alpha"] is not None])

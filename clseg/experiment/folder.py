@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hardware', 'manifest', 'claim', 'model_card', 'write_results']
 
-# %% ../../nbs/5_experiment/10_folder.ipynb #2bfe7ab2
+# %% ../../nbs/5_experiment/10_folder.ipynb #78a1c7ff
 import json
 import platform
 import shutil
@@ -24,7 +24,7 @@ from .store import Stage
 from ..method.negatives import Negative, attach
 from ..stories.readers import preference_rows
 
-# %% ../../nbs/5_experiment/10_folder.ipynb #6884ebb7
+# %% ../../nbs/5_experiment/10_folder.ipynb #0dc08e76
 def hardware() -> dict[str, Any]:
     """What this machine computes with."""
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
@@ -51,7 +51,7 @@ def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
         "stages": {key: pipeline.store.record(stage) for key, stage in done.items()},
     }
 
-# %% ../../nbs/5_experiment/10_folder.ipynb #5291ed2f
+# %% ../../nbs/5_experiment/10_folder.ipynb #12070c51
 def claim(out: Path, pipeline: Pipeline) -> None:
     """Mark `out` as this run's, unless it holds another finished run or files that are not a run's."""
     if (out / "manifest.json").exists():
@@ -66,7 +66,7 @@ def claim(out: Path, pipeline: Pipeline) -> None:
         raise InputError(f"{out}: holds files that are not a clseg run; choose an empty folder")
     write_json(out / "manifest.json", manifest(pipeline, finished=False))
 
-# %% ../../nbs/5_experiment/10_folder.ipynb #33e628e3
+# %% ../../nbs/5_experiment/10_folder.ipynb #de0485aa
 def _copy_model(source: Path, target: Path) -> None:
     """Copy under a hidden name and rename, so that a model folder is whole or absent."""
     if not target.exists():
@@ -89,7 +89,7 @@ def model_card(name: str, pipeline: Pipeline, results: dict[str, Any], scores: d
         f"## Settings\n```json\n{json.dumps(vars(pipeline.settings), indent=1)}\n```\n"
     )
 
-# %% ../../nbs/5_experiment/10_folder.ipynb #4c531745
+# %% ../../nbs/5_experiment/10_folder.ipynb #de5c2e0f
 def _how(negative: Negative) -> str:
     return f"{negative.text} [{' '.join(negative.context) if negative.context else negative.source}]"
 
@@ -103,7 +103,7 @@ def _write_negatives(out: Path, pipeline: Pipeline) -> None:
         paired = attach(stories, [n for other, n in rows if other == kind], pipeline.settings.filter_negatives)
         write_jsonl(out / "preferences" / f"{kind}.jsonl", preference_rows(paired))
 
-# %% ../../nbs/5_experiment/10_folder.ipynb #f1504ea4
+# %% ../../nbs/5_experiment/10_folder.ipynb #94015b91
 def write_results(out: Path, pipeline: Pipeline) -> None:
     """Fill the run folder from the finished stages."""
     plan, stories = pipeline.plan, pipeline.data.scored

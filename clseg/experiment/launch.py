@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['without_progress_bars', 'run']
 
-# %% ../../nbs/5_experiment/15_launch.ipynb #972c8d63
+# %% ../../nbs/5_experiment/15_launch.ipynb #e823e2fa
 import re
 import sys
 import tempfile
@@ -23,7 +23,7 @@ from ..basics import InputError, write_text
 from .runs import Run
 from .settings import default_out, load_settings, shipped
 
-# %% ../../nbs/5_experiment/15_launch.ipynb #1bf4ca81
+# %% ../../nbs/5_experiment/15_launch.ipynb #2bf0a463
 class _ThisPython(AsyncKernelManager):
     """Starts the kernel in the running interpreter, whatever other `python3` kernels are installed."""
 
@@ -34,10 +34,10 @@ class _ThisPython(AsyncKernelManager):
 
 
 # Failures that have a one-line cause, by the name that the kernel reports.
-_EXPECTED: dict[str, type[Exception]] = {"InputError": InputError, "FloatingPointError": FloatingPointError}
-_EXPECTED |= {error.__name__: error for error in [OSError, *OSError.__subclasses__()]} | {"Error": OSError}
+_ERRORS: list[type[Exception]] = [InputError, FloatingPointError, OSError, *OSError.__subclasses__()]
+_EXPECTED = {error.__name__: error for error in _ERRORS if error.__module__ in {"builtins", "shutil", "clseg.basics"}}
 
-# %% ../../nbs/5_experiment/15_launch.ipynb #67ab0bd1
+# %% ../../nbs/5_experiment/15_launch.ipynb #5be1c52f
 def _execute(parameters: dict[str, Any], executed: Path) -> None:
     manager = _ThisPython(transport="tcp" if sys.platform == "win32" else "ipc", ip="127.0.0.1")
     if manager.transport == "ipc":
@@ -55,7 +55,7 @@ def _execute(parameters: dict[str, Any], executed: Path) -> None:
                 kernel.wait()
             manager.cleanup_connection_file()
 
-# %% ../../nbs/5_experiment/15_launch.ipynb #2eb1c6e6
+# %% ../../nbs/5_experiment/15_launch.ipynb #9f526ec4
 def without_progress_bars(notebook: Any) -> Any:
     """Drop the lines that progress bars left in a notebook's saved output."""
     for cell in notebook.cells:
@@ -66,7 +66,7 @@ def without_progress_bars(notebook: Any) -> Any:
             cell.outputs = kept + [output for output in cell.outputs if output.output_type != "stream"]
     return notebook
 
-# %% ../../nbs/5_experiment/15_launch.ipynb #24afae3e
+# %% ../../nbs/5_experiment/15_launch.ipynb #9fa9d926
 def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -> Run:
     """Run an experiment through papermill and return its folder. `changes` are settings that override the preset's."""
     settings = load_settings(preset, **changes)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Arm', 'endings', 'fixed_endings', 'overlap', 'judgements', 'likelihoods', 'arms', 'yardsticks']
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #fad58a81
+# %% ../../nbs/5_experiment/05_measures.ipynb #46282260
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from .store import Stage
 from ..method.systems import COPIES, READY, load_catalogue
 from ..stories.story import Story
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #daefb3ad
+# %% ../../nbs/5_experiment/05_measures.ipynb #fe3df99e
 @dataclass(frozen=True)
 class Arm:
     """One system at one α and one seed, with the stages that measure it."""
@@ -33,7 +33,7 @@ class Arm:
     model: Source | None
     stages: dict[str, Stage]
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #310c5f47
+# %% ../../nbs/5_experiment/05_measures.ipynb #c382840e
 def _contexts(stories: list[Story]) -> str:
     return digest([(story.id, story.context) for story in stories])
 
@@ -51,7 +51,7 @@ def fixed_endings(plan: Plan, name: str, texts: list[str]) -> Stage:
     """Endings that no model wrote."""
     return plan.stage(f"endings {name}", "endings", lambda folder: texts, {"texts": digest(texts)})
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #623f7f6f
+# %% ../../nbs/5_experiment/05_measures.ipynb #5b201933
 def overlap(plan: Plan, name: str, written: Stage) -> Stage:
     """Overlap with the gold endings, under every recipe."""
     references = [story.ending for story in plan.data.scored]
@@ -75,7 +75,7 @@ def judgements(plan: Plan, name: str, written: Stage, stories: list[Story]) -> S
     facts = {"stories": content(stories), "judged": len(judged)}
     return plan.stage(f"judge {name}", "judgements", compute, facts, endings=written, judge=judge)
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #28508cce
+# %% ../../nbs/5_experiment/05_measures.ipynb #be9b8521
 def likelihoods(plan: Plan, name: str, model: Source, measure: Any, stories: list[Story]) -> Stage:
     """`cloze` or `gold_likelihood` of one model."""
     name = f"{measure.__name__.replace('_', ' ')} {name}"
@@ -86,7 +86,7 @@ def likelihoods(plan: Plan, name: str, model: Source, measure: Any, stories: lis
     read = digest(stories) if measure is cloze else content(stories)
     return plan.stage(name, measure.__name__, compute, {"stories": read}, model=model)
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #8d9c97d6
+# %% ../../nbs/5_experiment/05_measures.ipynb #2f25e064
 def _measured(plan: Plan, name: str, system: str, model: Source | None, seed: int) -> dict[str, Stage]:
     data, stages = plan.data, {}
     if model is None:
@@ -120,7 +120,7 @@ def arms(plan: Plan) -> list[Arm]:
                 found.append(Arm(name, label, system, alpha, model, _measured(plan, name, system, model, seed)))
     return found
 
-# %% ../../nbs/5_experiment/05_measures.ipynb #113fd4ad
+# %% ../../nbs/5_experiment/05_measures.ipynb #68545913
 def yardsticks(plan: Plan) -> dict[str, list[Stage]]:
     """The same judges on endings known to be right or wrong, which shows how far to trust them."""
     scored, quiz = plan.data.scored, plan.data.cloze_test[: plan.settings.max_judged or None]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['in_order', 'Pipeline', 'work']
 
-# %% ../../nbs/5_experiment/07_pipeline.ipynb #eef647da
+# %% ../../nbs/5_experiment/07_pipeline.ipynb #4cf34ec4
+import re
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from .stages import Plan
 from .store import Stage, Store
 from .workers import end_with, make_with_workers
 
-# %% ../../nbs/5_experiment/07_pipeline.ipynb #5085e0e5
+# %% ../../nbs/5_experiment/07_pipeline.ipynb #66f46ca2
 def in_order(stages: Iterable[Stage]) -> dict[str, Stage]:
     """These stages and all that they need, by key, each after its inputs and each once."""
     ordered: dict[str, Stage] = {}
@@ -39,7 +40,7 @@ def _config(name: str) -> transformers.PreTrainedConfig:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model '{name}': {str(error).splitlines()[0]}") from error
 
-# %% ../../nbs/5_experiment/07_pipeline.ipynb #1a5e3c37
+# %% ../../nbs/5_experiment/07_pipeline.ipynb #7c407439
 class Pipeline:
     """The whole graph of one experiment. Making it reads the data and checks the settings, but computes nothing."""
 
@@ -66,7 +67,11 @@ class Pipeline:
         """Find now what would otherwise fail hours in."""
         settings, ids = self.settings, [story.id for story in self.data.scored]
         for name in filter(None, [settings.model, settings.counterfactual_model]):
-            if type(_config(name)) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            config = _config(name)
+            made_for = str(config.architectures or "CausalLM")
+            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not re.search(
+                "CausalLM|LMHead", made_for
+            ):
                 raise InputError(f"the model '{name}' is not a causal language model")
         if "filter Story Cloze" in self.helpers and not settings.train_sentiment:
             config = _config(settings.sentiment_model)
@@ -99,7 +104,7 @@ class Pipeline:
             make = partial(make_with_workers, self.settings, stage) if spread and stage.spread else stage.make
             self.store.build(stage, make)
 
-# %% ../../nbs/5_experiment/07_pipeline.ipynb #c3b4aa10
+# %% ../../nbs/5_experiment/07_pipeline.ipynb #635c8b41
 def work(job_file: str) -> None:
     """One worker's part in a stage that is spread over processes."""
     job, folder = read_json(Path(job_file)), Path(job_file).parents[1]

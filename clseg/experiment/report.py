@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECTIONS', 'Section', 'latex', 'report_page', 'write_report']
 
-# %% ../../nbs/5_experiment/13_report.ipynb #6e6315a7
+# %% ../../nbs/5_experiment/13_report.ipynb #a4c23b71
 import base64
 import io
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from .figures import FIGURES
 from .runs import Run, cautions
 from .tables import tables
 
-# %% ../../nbs/5_experiment/13_report.ipynb #a549f029
+# %% ../../nbs/5_experiment/13_report.ipynb #7c70269e
 @dataclass(frozen=True)
 class Section:
     """A part of the report. It is left out when the run has neither its table nor its figure."""
@@ -29,7 +29,7 @@ class Section:
     table: str = ""
     figure: str = ""
 
-# %% ../../nbs/5_experiment/13_report.ipynb #c6943b19
+# %% ../../nbs/5_experiment/13_report.ipynb #e025e88f
 SECTIONS = [
     Section(
         "Differences from the control",
@@ -96,7 +96,7 @@ SECTIONS = [
     ),
 ]
 
-# %% ../../nbs/5_experiment/13_report.ipynb #cd78c94d
+# %% ../../nbs/5_experiment/13_report.ipynb #8e408652
 def _facts(run: Run) -> dict[str, str]:
     settings, recipes = run.manifest["settings"], run.metrics["systems"]["control"]["recipes"]
     facts = {name: str(settings[name]) for name in ("model", "decoding", "alpha", "seed", "nli_model")}
@@ -124,7 +124,7 @@ def _png(run: Run, name: str) -> str:
         figure.savefig(buffer, format="png", dpi=110)
     return base64.b64encode(buffer.getvalue()).decode()
 
-# %% ../../nbs/5_experiment/13_report.ipynb #fc4845df
+# %% ../../nbs/5_experiment/13_report.ipynb #e6e847c4
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>clseg report</title><style>
@@ -149,7 +149,7 @@ _PAGE = """<!doctype html>
 <ul>{% for name, value in facts.items() %}<li>{{ name }}: {{ value }}</li>{% endfor %}</ul></main></html>
 """
 
-# %% ../../nbs/5_experiment/13_report.ipynb #4b6cde1e
+# %% ../../nbs/5_experiment/13_report.ipynb #69d25f75
 def latex(table: pd.DataFrame) -> str:
     """A booktabs table in which every cell stays text."""
     shown = table.reset_index()
@@ -159,7 +159,7 @@ def latex(table: pd.DataFrame) -> str:
         text = text.replace(character, f"\\{command}{{}}")
     return text.replace("\n[", "\n{[}").replace("\n*", "\n{*}")  # after a row's end, these would be its options
 
-# %% ../../nbs/5_experiment/13_report.ipynb #0ef173ce
+# %% ../../nbs/5_experiment/13_report.ipynb #65f8bb60
 def report_page(run: Run, quote_stories: bool = True) -> str:
     """The report as HTML. Without `quote_stories` it holds no text of the corpus, and so can be published."""
     shown = {name: _html(table) for name, table in tables(run).items() if quote_stories or "text" not in table}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PerStory', 'per_story', 'means', 'read_negatives', 'negative_quality', 'data_counts', 'metrics']
 
-# %% ../../nbs/5_experiment/08_results.ipynb #5a6e4bef
+# %% ../../nbs/5_experiment/08_results.ipynb #b956e860
 import math
 from collections.abc import Mapping
 from statistics import fmean
@@ -21,7 +21,7 @@ from .pipeline import Pipeline
 from ..method.negatives import Negative, is_usable
 from ..method.systems import COPIES, READY
 
-# %% ../../nbs/5_experiment/08_results.ipynb #d2d1f800
+# %% ../../nbs/5_experiment/08_results.ipynb #7744df7c
 PerStory = dict[str, list[float]]
 
 
@@ -34,7 +34,7 @@ def per_story(pipeline: Pipeline, arm: Arm) -> PerStory:
     scores |= {f"tag_{name}": [100.0 * row[name] for row in tags] for name in tags[0]}
     return scores | results.get("cloze", {}) | results.get("gold", {})
 
-# %% ../../nbs/5_experiment/08_results.ipynb #d7cf8b9d
+# %% ../../nbs/5_experiment/08_results.ipynb #0747636b
 def means(scores: PerStory) -> dict[str, float]:
     """Means over stories. Perplexity is pooled over tokens, as is usual."""
     found = {name: fmean(values) for name, values in scores.items() if values and name != "gold_tokens"}
@@ -42,7 +42,7 @@ def means(scores: PerStory) -> dict[str, float]:
         found["perplexity"] = math.exp(fmean(scores["gold_loss"], scores["gold_tokens"]))
     return found
 
-# %% ../../nbs/5_experiment/08_results.ipynb #2a0bab2e
+# %% ../../nbs/5_experiment/08_results.ipynb #1c4c3e19
 def _summary(pipeline: Pipeline, arm: Arm, scores: PerStory) -> dict[str, Any]:
     texts = pipeline.plan.result(arm.stages["endings"])
     recipes = {name: overall for name, (overall, _) in pipeline.plan.result(arm.stages["overlap"]).items()}
@@ -56,7 +56,7 @@ def _over_seeds(rows: list[Any]) -> Any:
         return {name: _over_seeds([row[name] for row in rows]) for name in rows[0]}
     return fmean(rows) if isinstance(rows[0], float) else rows[0]
 
-# %% ../../nbs/5_experiment/08_results.ipynb #ad0c3876
+# %% ../../nbs/5_experiment/08_results.ipynb #71b22833
 def read_negatives(pipeline: Pipeline) -> dict[str, list[Negative]]:
     """The negatives of each kind."""
     return {kind: [Negative(**row) for row in pipeline.plan.result(s)] for kind, s in pipeline.negatives.items()}
@@ -81,7 +81,7 @@ def data_counts(pipeline: Pipeline) -> dict[str, dict[str, int]]:
         counts["Story Cloze validation stories"]["kept by the sentiment filter"] = kept
     return counts
 
-# %% ../../nbs/5_experiment/08_results.ipynb #490b09c4
+# %% ../../nbs/5_experiment/08_results.ipynb #558d4b99
 def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any]:
     """The content of metrics.json, given each arm's `per_story` scores."""
     rows: dict[str, list[Arm]] = {}

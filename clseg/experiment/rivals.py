@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['padded_pass', 'plain_step', 'authors_step', 'trl_dpo', 'trl_step', 'authors_endings', 'generate_endings']
 
-# %% ../../nbs/5_experiment/16_rivals.ipynb #dc03426b
+# %% ../../nbs/5_experiment/16_rivals.ipynb #362c72c8
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..engine.sentences import first_sentence, openings
 from ..stories.readers import preference_rows
 from ..stories.story import Story
 
-# %% ../../nbs/5_experiment/16_rivals.ipynb #f6e177ae
+# %% ../../nbs/5_experiment/16_rivals.ipynb #eaf1d2f2
 def padded_pass(model: Model, stories: Sequence[Encoded], slot: int, width: int = 0) -> Tensor:
     """Each story's loss on one of its endings, from an ordinary padded batch with logits at every position."""
     rows = [story.context + story.endings[slot] for story in stories]
@@ -36,7 +36,7 @@ def padded_pass(model: Model, stories: Sequence[Encoded], slot: int, width: int 
         loss = -(1 - (-loss).exp()).clamp(min=1e-7).log()
     return (loss * scored).sum(1) / scored.sum(1)
 
-# %% ../../nbs/5_experiment/16_rivals.ipynb #2b77e56b
+# %% ../../nbs/5_experiment/16_rivals.ipynb #003545fd
 def plain_step(model: Model, optimizer: torch.optim.Optimizer, stories: Sequence[Encoded]) -> float:
     """Plain transformers: a batched pass for each ending, freed by its own backward pass to keep memory low."""
     total, negatives = 0.0, len(stories[0].endings) - 1
@@ -61,7 +61,7 @@ def authors_step(model: Model, optimizer: torch.optim.Optimizer, stories: Sequen
     optimizer.zero_grad()
     return total
 
-# %% ../../nbs/5_experiment/16_rivals.ipynb #b0e3b1e6
+# %% ../../nbs/5_experiment/16_rivals.ipynb #6c910319
 def trl_dpo(model: Model, tokenizer: Tokenizer, stories: Sequence[Story], scratch: str) -> tuple[Any, Any]:
     """TRL's trainer with reference scores computed beforehand, and its batch for these stories."""
     try:
@@ -90,7 +90,7 @@ def trl_step(trainer: Any, batch: dict[str, Tensor]) -> float:
     trainer.optimizer.zero_grad()
     return loss.item()
 
-# %% ../../nbs/5_experiment/16_rivals.ipynb #28e87260
+# %% ../../nbs/5_experiment/16_rivals.ipynb #712d09c8
 def _text(tokenizer: Tokenizer, ids: Tensor) -> tuple[str, bool]:
     return first_sentence(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
@@ -115,7 +115,7 @@ def authors_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story]
         endings.append(text)
     return endings
 
-# %% ../../nbs/5_experiment/16_rivals.ipynb #304eeb0f
+# %% ../../nbs/5_experiment/16_rivals.ipynb #a295a17c
 def generate_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story], limit: int) -> list[str]:
     """Greedy endings from one batched call of `model.generate`, which stops once every row has a sentence."""
     prompts, end = [story.prompt for story in stories], tokenizer.eos_token_id

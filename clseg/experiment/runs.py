@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'read_rows', 'cautions']
 
-# %% ../../nbs/5_experiment/09_runs.ipynb #f6737c9a
+# %% ../../nbs/5_experiment/09_runs.ipynb #622d65a5
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ from ..basics import InputError, read_versioned
 from .settings import unknown
 from ..stories.story import Story
 
-# %% ../../nbs/5_experiment/09_runs.ipynb #ab78b8be
+# %% ../../nbs/5_experiment/09_runs.ipynb #74c24fdd
 @dataclass(frozen=True)
 class Run:
     """A finished run folder."""
@@ -55,7 +55,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of a JSON Lines file in a run folder."""
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
-# %% ../../nbs/5_experiment/09_runs.ipynb #771c4170
+# %% ../../nbs/5_experiment/09_runs.ipynb #3e960537
 def cautions(run: Run) -> list[str]:
     """What a reader must know before believing the verdict."""
     settings, count, found = run.manifest["settings"], len(run.stories), []

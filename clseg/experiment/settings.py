@@ -6,7 +6,7 @@
 __all__ = ['SETTINGS', 'DataSettings', 'MethodSettings', 'TrainingSettings', 'DecodingSettings', 'MachineSettings', 'Settings',
            'unknown', 'parse', 'shipped', 'presets', 'load_settings', 'default_out']
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #2e850d36
+# %% ../../nbs/5_experiment/01_settings.ipynb #26d40765
 import configparser
 import difflib
 import math
@@ -18,7 +18,7 @@ from typing import Any, get_args, get_origin
 
 from ..basics import InputError, digest
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #62e0e645
+# %% ../../nbs/5_experiment/01_settings.ipynb #2182639f
 def _setting(default: Any, help: str, **limits: Any) -> Any:
     """Declare a setting. Numbers must be at least 0 unless `above`, `most` or `choices` say otherwise."""
     return field(default=default, metadata={"help": help, **limits})
@@ -26,7 +26,7 @@ def _setting(default: Any, help: str, **limits: Any) -> Any:
 
 _RULES = ("greedy", "beam", "nucleus", "authors")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #dc0fe989
+# %% ../../nbs/5_experiment/01_settings.ipynb #f40e275a
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
     """Data"""
@@ -42,7 +42,7 @@ class DataSettings:
     max_pairs: int = _setting(0, "Use this many TimeTravel pairs; 0 for all.")
     max_cloze: int = _setting(0, "Use this many stories of each Story Cloze set; 0 for all.")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #05040eda
+# %% ../../nbs/5_experiment/01_settings.ipynb #c4b42991
 @dataclass(frozen=True, kw_only=True)
 class MethodSettings:
     """Method"""
@@ -65,7 +65,7 @@ class MethodSettings:
     filter_negatives: bool = _setting(True, "Do not train on negatives that are empty or equal to the gold ending.")
     plugin: str = _setting("", "A Python file with your own negatives, objectives and systems.")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #4c16acd0
+# %% ../../nbs/5_experiment/01_settings.ipynb #b589961e
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
     """Training"""
@@ -81,7 +81,7 @@ class TrainingSettings:
     lora_rank: int = _setting(0, "Train LoRA adapters of this rank and merge them; 0 trains every weight.")
     bf16: bool = _setting(True, "Train under bfloat16 autocast on a GPU. A CPU always uses float32.")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #8d36ef54
+# %% ../../nbs/5_experiment/01_settings.ipynb #51282e3c
 @dataclass(frozen=True, kw_only=True)
 class DecodingSettings:
     """Decoding and evaluation"""
@@ -99,7 +99,7 @@ class DecodingSettings:
     nli_model: str = _setting("cross-encoder/nli-deberta-v3-xsmall", "The judge of contradiction.")
     case_ids: tuple[str, ...] = _setting((), "The ids of the case study's stories; the first three if empty.")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #ee31f2a1
+# %% ../../nbs/5_experiment/01_settings.ipynb #11bf3091
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings:
     """Machine (changing one of these recomputes nothing)"""
@@ -112,7 +112,7 @@ class MachineSettings:
     gradient_checkpointing: bool = _setting(False, "Recompute activations to save memory.")
     checkpoint_seconds: float = _setting(300.0, "The time between training checkpoints.")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #2e03ac29
+# %% ../../nbs/5_experiment/01_settings.ipynb #66622210
 @dataclass(frozen=True, kw_only=True)
 class Settings(MachineSettings, DecodingSettings, TrainingSettings, MethodSettings, DataSettings):
     """Every setting of an experiment."""
@@ -124,7 +124,7 @@ class Settings(MachineSettings, DecodingSettings, TrainingSettings, MethodSettin
 
 SETTINGS = {setting.name: setting for setting in fields(Settings)}
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #820dfcf5
+# %% ../../nbs/5_experiment/01_settings.ipynb #b2bcedf4
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     """An error that suggests the nearest known name."""
     known = list(known)
@@ -132,7 +132,7 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     advice = f"did you mean '{close[0]}'?" if close else f"choose from {', '.join(known)}"
     return InputError(f"unknown {what} '{name}'; {advice}")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #1ca4972e
+# %% ../../nbs/5_experiment/01_settings.ipynb #53376e76
 def _scalar(kind: Any, value: Any) -> Any:
     text = "" if value is None else str(value).strip()
     if kind is bool:
@@ -148,7 +148,7 @@ def parse(name: str, value: Any) -> Any:
         raise unknown("setting", name, SETTINGS)
     declared, limits = SETTINGS[name].type, SETTINGS[name].metadata
     many = get_origin(declared) is tuple
-    kind = get_args(declared)[0] if many else declared
+    kind: Any = get_args(declared)[0] if many else declared
     if many and not isinstance(value, list | tuple):
         value = [item for item in re.sub(r"^\[|\]$", "", str(value).strip()).split(",") if item.strip()]
     try:
@@ -166,7 +166,7 @@ def parse(name: str, value: Any) -> Any:
             raise InputError(f"{name} must be {'above' if 'above' in limits else 'at least'} 0{ceiling}, not {item}")
     return tuple(dict.fromkeys(items)) if many else items[0]
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #555516d2
+# %% ../../nbs/5_experiment/01_settings.ipynb #1d0a950a
 def shipped(path: str) -> Path:
     """A file that comes with clseg: inside the installed package, or else in the checkout."""
     import clseg
@@ -192,7 +192,7 @@ def load_settings(preset: str = "sample", /, **changes: Any) -> Settings:
         raise unknown("preset", preset, known)
     return Settings(**{name: parse(name, value) for name, value in (known[preset] | changes).items()})
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #edc24d5f
+# %% ../../nbs/5_experiment/01_settings.ipynb #ac1ca91c
 def default_out(preset: str, changes: dict[str, Any]) -> Path:
     """`runs/PRESET`, followed by a short hash of any changes that can alter the results."""
     machine = {setting.name for setting in fields(MachineSettings)}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'content', 'write_in_shards', 'Plan']
 
-# %% ../../nbs/5_experiment/04_stages.ipynb #826c2c45
+# %% ../../nbs/5_experiment/04_stages.ipynb #4e4a8e70
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ from ..method.sentiment import Labeller, labeller, reversal_examples, train_sent
 from ..method.systems import OBJECTIVES, System, load_catalogue
 from ..stories.story import Story
 
-# %% ../../nbs/5_experiment/04_stages.ipynb #12b1c432
+# %% ../../nbs/5_experiment/04_stages.ipynb #71d1ba8d
 # A model is either a stage's output or a name that the user gave.
 Source = Stage | str
 
@@ -39,7 +39,7 @@ def content(stories: Sequence[Story]) -> str:
     """A hash of the stories' ids, contexts and endings."""
     return digest([(story.id, story.context, story.ending) for story in stories])
 
-# %% ../../nbs/5_experiment/04_stages.ipynb #c08f7ff6
+# %% ../../nbs/5_experiment/04_stages.ipynb #be85ab16
 def write_in_shards(
     load: Callable[[], tuple[Model, Tokenizer]], stories: Sequence[Story], folder: Path, name: str, **options: Any
 ) -> list[str]:
@@ -56,7 +56,7 @@ def write_in_shards(
     written = {s: text for path, group in shards.items() for s, text in zip(group, read_json(path), strict=True)}
     return [written[story] for story in stories]
 
-# %% ../../nbs/5_experiment/04_stages.ipynb #0662f2d0
+# %% ../../nbs/5_experiment/04_stages.ipynb #7307c795
 @dataclass(frozen=True)
 class Plan:
     """Describes the stages of the paper's method. Nothing is computed until the store builds one."""
@@ -145,16 +145,17 @@ class Plan:
             return self.settings.sentiment_model
         seed, rows = derive_seed(self.settings.helper_seed, "sentiment"), self.data.sst2
         decisive, machine = self._training(self.settings.helper_epochs, seed)
+        decisive["lora_rank"] = 0  # a new head needs more than adapters
 
         def compute(folder: Path) -> Any:
             torch.manual_seed(seed)
             model, tokenizer = load_classifier(self.settings.sentiment_model, id2label={0: "NEGATIVE", 1: "POSITIVE"})
-            config = Training(**decisive | {"lora_rank": 0}, **machine)  # a new head needs more than adapters
+            config = Training(**decisive, **machine)
             log = train_sentiment(model, tokenizer, rows, config, folder / "resume" / "checkpoint.safetensors")
             save_model(model, tokenizer, folder / "model")
             return log
 
-        facts = decisive | {"lora_rank": 0, "rows": digest(rows)}
+        facts = decisive | {"rows": digest(rows)}
         return self.stage("train sentiment", "model", compute, facts, True, start=self.settings.sentiment_model)
 
     def _labeller(self, source: Source | None) -> Labeller | None:
@@ -203,7 +204,7 @@ class Plan:
             return function(stories, **helpers, **values)
 
         read = content(stories) if kind in NEGATIVES and kind != "own" else digest(stories)
-        facts = {"kind": kind, "code": "" if kind in NEGATIVES else catalogue.code, "stories": read}
+        facts: dict[str, Any] = {"kind": kind, "code": "" if kind in NEGATIVES else catalogue.code, "stories": read}
         facts |= values | decoding
         return self.stage(f"negatives {kind}", "negatives", compute, facts, bool(writers), **writers, **labels)
 
@@ -226,7 +227,7 @@ class Plan:
 
         code = "" if system.objective in OBJECTIVES else catalogue.code
         facts = {"stories": content(stories), "system": system, "code": code, "alpha": alpha, "filter": screen}
-        options = {"epochs": self.settings.epochs, "seed": derive_seed(seed, "scl"), "alpha": alpha}
+        options: dict[str, Any] = {"epochs": self.settings.epochs, "seed": derive_seed(seed, "scl"), "alpha": alpha}
         options["objective"] = catalogue.objectives[system.objective]
         start = self.base() if self.settings.scl_from == "ft" else self.settings.model
         return self._generator(name, with_negatives, facts, options, start=start, **kinds)

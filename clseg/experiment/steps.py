@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Experiment']
 
-# %% ../../nbs/5_experiment/14_steps.ipynb #1e4bfb19
+# %% ../../nbs/5_experiment/14_steps.ipynb #d5d2ddf6
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from .runs import Run
 from .settings import default_out, load_settings
 from .store import Stage
 
-# %% ../../nbs/5_experiment/14_steps.ipynb #6bd08e41
+# %% ../../nbs/5_experiment/14_steps.ipynb #85fc2357
 class Experiment:
     """One run, as the experiment notebook sees it: a method for each step, which returns what the step produced."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'Store']
 
-# %% ../../nbs/5_experiment/02_store.ipynb #59703092
+# %% ../../nbs/5_experiment/02_store.ipynb #8e7b1fc5
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from ..basics import FORMAT, InputError, digest, flush_to_disk, notice, read_versioned, write_json
 
-# %% ../../nbs/5_experiment/02_store.ipynb #c828df0b
+# %% ../../nbs/5_experiment/02_store.ipynb #8d4329e9
 @dataclass(frozen=True, eq=False)
 class Stage:
     """One step of an experiment. `make` fills a folder, reading only what `facts` and `inputs` describe."""
@@ -38,7 +38,7 @@ class Stage:
         inputs = {role: stage.key for role, stage in self.inputs.items()}
         return f"{self.kind}-{digest(self.version, self.facts, inputs)[:20]}"
 
-# %% ../../nbs/5_experiment/02_store.ipynb #91d8456f
+# %% ../../nbs/5_experiment/02_store.ipynb #c46af5cb
 class Store:
     """A cache of finished stages. Work happens in `partial/KEY`, and one rename moves it to `done/KEY`."""
 

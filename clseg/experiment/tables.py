@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OVERLAP_COLUMNS', 'ABLATION_COLUMNS', 'PUBLISHED_TABLE_1', 'PUBLISHED_TABLE_3', 'frame', 'tables']
 
-# %% ../../nbs/5_experiment/11_tables.ipynb #3f24f382
+# %% ../../nbs/5_experiment/11_tables.ipynb #c5e683e2
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +14,7 @@ import pandas as pd
 from ..evaluation.significance import MEASURES
 from .runs import Run, read_rows
 
-# %% ../../nbs/5_experiment/11_tables.ipynb #e4de1312
+# %% ../../nbs/5_experiment/11_tables.ipynb #bfd99ae7
 OVERLAP_COLUMNS = {"bleu": "BLEU"}
 OVERLAP_COLUMNS |= {f"rouge{n}_{part}": f"R{n}-{part.upper()}" for n in "12L" for part in "prf"} | {"meteor": "METEOR"}
 ABLATION_COLUMNS = {key: OVERLAP_COLUMNS[key] for key in ("bleu", "rouge1_r", "rouge2_r", "rougeL_r", "meteor")}
@@ -33,7 +33,7 @@ PUBLISHED_TABLE_3 = {
 _JUDGES = {"contradiction": "contradiction", "sentiment": "sentiment", "order": "order", "perplexity": "perplexity"}
 _SURFACE = {"length": "words", "copy_rate": "copied", "repetition": "repeated"}
 
-# %% ../../nbs/5_experiment/11_tables.ipynb #705d0a35
+# %% ../../nbs/5_experiment/11_tables.ipynb #086629b6
 def frame(rows: Mapping[str, Mapping[str, Any]], columns: Mapping[str, str], index: str = "system") -> pd.DataFrame:
     """The chosen columns of each row, under their titles."""
     table = [[row.get(key, float("nan")) for key in columns] for row in rows.values()]
@@ -51,7 +51,7 @@ def _beside_published(run: Run, ablations: bool) -> pd.DataFrame:
                 rows[f"{row['system']} (published)"] = dict(zip(columns, published[row["system"]], strict=True))
     return frame(rows, columns)
 
-# %% ../../nbs/5_experiment/11_tables.ipynb #8777c9ae
+# %% ../../nbs/5_experiment/11_tables.ipynb #f0beb889
 def _differences(run: Run) -> pd.DataFrame:
     rows = [
         row | {"measure": MEASURES[row["measure"]][0], "p_holm": f"{row['p_holm']:.2g}", "p": f"{row['p']:.2g}"}
@@ -79,7 +79,7 @@ def _case_study(run: Run) -> pd.DataFrame:
         rows += [(case, label, texts[case]) for label, texts in endings.items() if not label.startswith("copy_")]
     return pd.DataFrame(rows, columns=["story", "part", "text"]).set_index("story")
 
-# %% ../../nbs/5_experiment/11_tables.ipynb #7aef9f0a
+# %% ../../nbs/5_experiment/11_tables.ipynb #0d72016b
 def tables(run: Run) -> dict[str, pd.DataFrame]:
     """Every table of the report that has rows, by the name of its file."""
     systems, cloze = run.metrics["systems"], {"cloze": "cloze", "cloze_no_context": "cloze, no context"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'interleave', 'profile', 'spread']
 
-# %% ../../nbs/5_experiment/17_timing.ipynb #0dedeec0
+# %% ../../nbs/5_experiment/17_timing.ipynb #ef8fad38
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-# %% ../../nbs/5_experiment/17_timing.ipynb #4b650c69
+# %% ../../nbs/5_experiment/17_timing.ipynb #fe71198c
 @dataclass(frozen=True)
 class Comparison:
     """Measurements of clseg and of a rival. The ratio is the rival's median over clseg's."""
@@ -31,7 +31,7 @@ class Comparison:
         """How many times the rival's cost is clseg's."""
         return median(self.theirs) / median(self.ours)
 
-# %% ../../nbs/5_experiment/17_timing.ipynb #f4467db8
+# %% ../../nbs/5_experiment/17_timing.ipynb #82dd6fd2
 def interleave(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:
     """Time the jobs in turn, `repeats` times, so that a slow spell of the machine falls on all of them."""
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
@@ -43,7 +43,7 @@ def interleave(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str,
         seconds[name].append(time.perf_counter() - started)
     return seconds
 
-# %% ../../nbs/5_experiment/17_timing.ipynb #2466ce3e
+# %% ../../nbs/5_experiment/17_timing.ipynb #7464c051
 def profile(job: Callable[[], Any]) -> tuple[float, dict[str, float]]:
     """The job's peak of tensor memory in GB above what was held before, and its costliest operations in percent."""
     on_gpu = torch.cuda.is_available()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch_command', 'make_with_workers', 'end_with']
 
-# %% ../../nbs/5_experiment/06_workers.ipynb #9b1e549a
+# %% ../../nbs/5_experiment/06_workers.ipynb #6d9032eb
 import os
 import shlex
 import socket
@@ -23,7 +23,7 @@ from ..basics import InputError, read_json, write_json
 from .settings import Settings
 from .store import Stage
 
-# %% ../../nbs/5_experiment/06_workers.ipynb #f3ea81f1
+# %% ../../nbs/5_experiment/06_workers.ipynb #d73c1307
 def launch_command(settings: Settings) -> list[str]:
     """The user's launcher, or `accelerate launch` on this machine."""
     if settings.launcher:
@@ -41,7 +41,7 @@ def _free_port() -> int:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
-# %% ../../nbs/5_experiment/06_workers.ipynb #0f256b28
+# %% ../../nbs/5_experiment/06_workers.ipynb #d1220029
 def make_with_workers(settings: Settings, stage: Stage, folder: Path) -> None:
     """Have several processes fill the stage's folder. Each rebuilds the plan from the settings."""
     job, failure = folder / "resume" / "job.json", folder / "resume" / "failure.json"
@@ -66,7 +66,7 @@ def make_with_workers(settings: Settings, stage: Stage, folder: Path) -> None:
         cause = read_json(failure) if failure.exists() else f"they ended with status {workers.returncode}"
         raise ChildProcessError(f"the workers of '{stage.name}' failed: {cause}")
 
-# %% ../../nbs/5_experiment/06_workers.ipynb #5b884bcf
+# %% ../../nbs/5_experiment/06_workers.ipynb #6df3f810
 def end_with(owner: int) -> None:
     """End this worker when the run that started it has gone, even by SIGKILL."""
 

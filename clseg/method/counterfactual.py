@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Writer', 'counterfactual_examples', 'rewrite_last_event']
 
-# %% ../../nbs/3_method/02_counterfactual.ipynb #34d88573
+# %% ../../nbs/3_method/02_counterfactual.ipynb #26133933
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..stories.corpora import Rewrite
 from ..stories.story import Story
 
-# %% ../../nbs/3_method/02_counterfactual.ipynb #087bfdd4
+# %% ../../nbs/3_method/02_counterfactual.ipynb #14977713
 # A trained generator as the method sees it: stories in, one sentence for each out.
 Writer = Callable[[Sequence[Story]], list[str]]
 
@@ -21,7 +21,7 @@ def counterfactual_examples(rewrites: Sequence[Rewrite]) -> list[Story]:
     """TimeTravel pairs as two-sentence stories: the event is the context and its counterfactual the ending."""
     return [Story(rewrite.id, (rewrite.initial,), rewrite.counterfactual) for rewrite in rewrites]
 
-# %% ../../nbs/3_method/02_counterfactual.ipynb #cb484500
+# %% ../../nbs/3_method/02_counterfactual.ipynb #37916c59
 def rewrite_last_event(stories: Sequence[Story], counterfactual: Writer) -> list[Story]:
     """Replace each context's last sentence with its counterfactual."""
     events = counterfactual([Story(story.id, story.context[-1:]) for story in stories])

@@ -6,7 +6,7 @@
 __all__ = ['NEGATIVES', 'Negative', 'written_for', 'reorder', 'shuffled_order', 'counterfactual_rewriting', 'reverse_sentiment',
            'generic', 'own', 'is_usable', 'attach', 'sample_negatives']
 
-# %% ../../nbs/3_method/03_negatives.ipynb #ae5e6bbb
+# %% ../../nbs/3_method/03_negatives.ipynb #eaaa5ab2
 import inspect
 import random
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +22,7 @@ from .counterfactual import Writer, rewrite_last_event
 from .sentiment import Labeller, labeller, tagged
 from ..stories.story import Story, fingerprint
 
-# %% ../../nbs/3_method/03_negatives.ipynb #f6b7b343
+# %% ../../nbs/3_method/03_negatives.ipynb #8b338338
 @dataclass(frozen=True)
 class Negative:
     """A wrong ending for the story with this `id`, and how it was made."""
@@ -38,7 +38,7 @@ def written_for(altered: Sequence[Story], writer: Writer, source: str) -> list[N
     """Have `writer` end each altered story."""
     return [Negative(s.id, text, source, s.context) for s, text in zip(altered, writer(altered), strict=True)]
 
-# %% ../../nbs/3_method/03_negatives.ipynb #b73c036b
+# %% ../../nbs/3_method/03_negatives.ipynb #659a93f9
 def reorder(story: Story, seed: int, so_identity: bool = False) -> Story | None:
     """The story with its context in another order, or None if it has no other order."""
     if len(set(story.context)) < 2:
@@ -55,12 +55,12 @@ def shuffled_order(stories: Sequence[Story], base: Writer, seed: int, so_identit
     altered = [reorder(story, seed, so_identity) for story in stories]
     return written_for([story for story in altered if story], base, "base")
 
-# %% ../../nbs/3_method/03_negatives.ipynb #cea9c922
+# %% ../../nbs/3_method/03_negatives.ipynb #b95b7eea
 def counterfactual_rewriting(stories: Sequence[Story], base: Writer, counterfactual: Writer) -> list[Negative]:
     """CR: the base model's ending for a context whose last event went another way."""
     return written_for(rewrite_last_event(stories, counterfactual), base, "base")
 
-# %% ../../nbs/3_method/03_negatives.ipynb #cad1b5a2
+# %% ../../nbs/3_method/03_negatives.ipynb #6481ae41
 def reverse_sentiment(stories: Sequence[Story], reverser: Writer, sentiment: Labeller | None) -> list[Negative]:
     """RS: the reversed model's ending, asked for the sentiment that the context does not have."""
     if sentiment is None:
@@ -69,7 +69,7 @@ def reverse_sentiment(stories: Sequence[Story], reverser: Writer, sentiment: Lab
     negatives = written_for([tagged(s, tag) for s, tag in zip(stories, tags, strict=True)], reverser, "reverser")
     return [replace(negative, tag=tag) for negative, tag in zip(negatives, tags, strict=True)]
 
-# %% ../../nbs/3_method/03_negatives.ipynb #7a4d8b33
+# %% ../../nbs/3_method/03_negatives.ipynb #b3e7ffd3
 def _swap(words: list[str], die: random.Random, vocabulary: list[str]) -> list[str]:
     words = list(words)
     for _ in range(2 if len(words) > 1 else 0):
@@ -94,7 +94,7 @@ def _replace(words: list[str], die: random.Random, vocabulary: list[str]) -> lis
     places = die.sample(range(len(words)), min(2, len(words)))
     return [die.choice(vocabulary) if place in places else word for place, word in enumerate(words)]
 
-# %% ../../nbs/3_method/03_negatives.ipynb #c1bd992d
+# %% ../../nbs/3_method/03_negatives.ipynb #db59dc9c
 def generic(stories: Sequence[Story], seed: int, gcl_cumulative: bool = False) -> list[Negative]:
     """GCL: three corruptions of the gold ending, with words shuffled, dropped and replaced."""
     vocabulary = sorted(word for story in stories for word in story.ending.split())
@@ -108,7 +108,7 @@ def generic(stories: Sequence[Story], seed: int, gcl_cumulative: bool = False) -
             words = edited if gcl_cumulative else words
     return negatives
 
-# %% ../../nbs/3_method/03_negatives.ipynb #a8ace6ad
+# %% ../../nbs/3_method/03_negatives.ipynb #bff697c9
 def own(stories: Sequence[Story]) -> list[Negative]:
     """The negatives that came with the stories."""
     return [Negative(story.id, text, name) for story in stories for name, text in story.negatives.items()]
@@ -122,7 +122,7 @@ NEGATIVES: dict[str, Callable[..., list[Negative]]] = {
     "own": own,
 }
 
-# %% ../../nbs/3_method/03_negatives.ipynb #d1ba14cf
+# %% ../../nbs/3_method/03_negatives.ipynb #0f40be10
 def is_usable(negative: Negative, story: Story) -> bool:
     """False for an empty negative or the gold ending itself: equation 4 would push against the right answer."""
     return fingerprint(negative.text) not in {"", fingerprint(story.ending)}
@@ -137,7 +137,7 @@ def attach(stories: Sequence[Story], negatives: Iterable[Negative], filter_negat
             texts[negative.id].append(negative.text)
     return [replace(s, negatives={str(n): text for n, text in enumerate(texts[s.id], 1)}) for s in stories]
 
-# %% ../../nbs/3_method/03_negatives.ipynb #00320de2
+# %% ../../nbs/3_method/03_negatives.ipynb #03587bf7
 def sample_negatives(stories: Sequence[Story], kind: str, seed: int = 0, **helpers: str | Path) -> list[Negative]:
     """Make negatives of one kind, decoding greedily. Each helper that it needs is given as a hub id or a folder.
 

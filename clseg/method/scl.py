@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Objective', 'unlikelihood', 'story_loss', 'scl_loss', 'train']
 
-# %% ../../nbs/3_method/04_scl.ipynb #cfec5e9b
+# %% ../../nbs/3_method/04_scl.ipynb #a43b1803
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ..engine.scoring import Scores, score_endings
 from ..engine.training import Loss, Training, fit
 from ..stories.story import Story
 
-# %% ../../nbs/3_method/04_scl.ipynb #5777ab5d
+# %% ../../nbs/3_method/04_scl.ipynb #a1705149
 # An objective turns a batch's scores and α into named loss terms, each with one value for each story.
 Objective = Callable[[Scores, float], dict[str, Tensor]]
 
@@ -33,7 +33,7 @@ def unlikelihood(scores: Scores, alpha: float) -> dict[str, Tensor]:
         "unlikelihood": -alpha * scores.over_negatives(scores.per_ending(scores.log_not_p)),
     }
 
-# %% ../../nbs/3_method/04_scl.ipynb #2e19de6c
+# %% ../../nbs/3_method/04_scl.ipynb #dc39a52b
 def story_loss(objective: Objective, alpha: float) -> Loss:
     """An objective as a loss for the training loop."""
 
@@ -50,7 +50,7 @@ def scl_loss(model: Model, tokenizer: Tokenizer, stories: Sequence[Story], alpha
     terms = story_loss(unlikelihood, alpha)(model, encode(tokenizer, stories, window(model)))
     return torch.stack(list(terms.values())).sum(0).mean()
 
-# %% ../../nbs/3_method/04_scl.ipynb #c4818494
+# %% ../../nbs/3_method/04_scl.ipynb #db9d19c0
 def train(
     model: Model,
     tokenizer: Tokenizer,
@@ -67,4 +67,4 @@ def train(
     Stories without negatives give plain fine-tuning. With a `checkpoint` file, the same call goes on after a break.
     """
     examples, path = encode(tokenizer, stories, window(model)), Path(checkpoint) if checkpoint else None
-    return fit(model, examples, story_loss(objective, alpha), Training(**options), path, name)
+    return fit(model, examples, story_loss(objective, alpha), Training(**options), path, name, f"alpha {float(alpha)}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labeller', 'TAGS', 'labeller', 'train_sentiment', 'tagged', 'reversal_examples']
 
-# %% ../../nbs/3_method/01_sentiment.ipynb #179d169c
+# %% ../../nbs/3_method/01_sentiment.ipynb #4c1ddab5
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from ..engine.packing import to_device
 from ..engine.training import Training, fit
 from ..stories.story import Story
 
-# %% ../../nbs/3_method/01_sentiment.ipynb #ae4b1a1b
+# %% ../../nbs/3_method/01_sentiment.ipynb #f4f5410a
 Labeller = Callable[[Sequence[str]], list[int]]
 
 
@@ -33,7 +33,7 @@ def labeller(model: Model, tokenizer: Tokenizer, name: str = "") -> Labeller:
     positive = 0 if names[0].lower().startswith("pos") else 1
     return lambda texts: [int(label == positive) for label in classify(model, tokenizer, texts, name=name)]
 
-# %% ../../nbs/3_method/01_sentiment.ipynb #debd8370
+# %% ../../nbs/3_method/01_sentiment.ipynb #55dbfaf3
 @dataclass(frozen=True)
 class _Sentence:
     id: str
@@ -63,7 +63,7 @@ def train_sentiment(
 
     return fit(model, examples, loss, config, checkpoint, "sentiment")
 
-# %% ../../nbs/3_method/01_sentiment.ipynb #76107f94
+# %% ../../nbs/3_method/01_sentiment.ipynb #764257cb
 TAGS = ("<negative>", "<positive>")
 
 
@@ -71,7 +71,7 @@ def tagged(story: Story, label: int) -> Story:
     """The story with a sentiment tag after its context."""
     return replace(story, context=(*story.context, TAGS[label]))
 
-# %% ../../nbs/3_method/01_sentiment.ipynb #1e3e753e
+# %% ../../nbs/3_method/01_sentiment.ipynb #8d690174
 def reversal_examples(cloze: Sequence[Story], sentiment: Labeller | None, rs_tag: bool, rs_filter: bool) -> list[Story]:
     """The reversed model's training set: Story Cloze contexts, each with its *wrong* ending as the ending."""
     examples = [Story(story.id, story.context, story.negatives["wrong"]) for story in cloze]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SYSTEMS', 'OBJECTIVES', 'READY', 'COPIES', 'System', 'Catalogue', 'load_catalogue']
 
-# %% ../../nbs/3_method/05_systems.ipynb #22601663
+# %% ../../nbs/3_method/05_systems.ipynb #12737ee0
 import hashlib
 import runpy
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from ..basics import InputError
 from .negatives import NEGATIVES, Negative
 from .scl import Objective, unlikelihood
 
-# %% ../../nbs/3_method/05_systems.ipynb #62bb390a
+# %% ../../nbs/3_method/05_systems.ipynb #4a19b484
 @dataclass(frozen=True)
 class System:
     """A way to train after fine-tuning: which kinds of negative, under which objective."""
@@ -24,7 +24,7 @@ class System:
     negatives: tuple[str, ...] = ()
     objective: str = "unlikelihood"
 
-# %% ../../nbs/3_method/05_systems.ipynb #72e8431c
+# %% ../../nbs/3_method/05_systems.ipynb #c45f0c79
 SYSTEMS = {
     "control": System(),
     "gcl": System(("gcl",)),
@@ -39,7 +39,7 @@ OBJECTIVES: dict[str, Objective] = {"unlikelihood": unlikelihood}
 READY = ("pt", "ft")
 COPIES = {"copy_first": 0, "copy_last": -1}
 
-# %% ../../nbs/3_method/05_systems.ipynb #205605fe
+# %% ../../nbs/3_method/05_systems.ipynb #8b537da8
 @dataclass(frozen=True)
 class Catalogue:
     """Every kind of negative, objective and system that an experiment can name."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USUAL', 'Columns', 'named_columns', 'find_roles', 'is_story_header', 'Entry', 'read_entry', 'check_roles']
 
-# %% ../../nbs/1_stories/04_columns.ipynb #0f476536
+# %% ../../nbs/1_stories/04_columns.ipynb #42661263
 import ast
 import json
 import re
@@ -15,9 +15,9 @@ from typing import Any
 
 from ..basics import InputError
 from .story import Story, split_sentences
-from .tables import MAX_STORY_CHARACTERS, Row, clean, plain_name
+from .tables import MAX_STORY_CHARACTERS, Row, clean, plain_name, whole_number
 
-# %% ../../nbs/1_stories/04_columns.ipynb #77f61d7e
+# %% ../../nbs/1_stories/04_columns.ipynb #e21e02e2
 # The usual column names for each role, as `plain_name` leaves them.
 USUAL = {
     "id": r"(input)?(story)?id|uuid",
@@ -31,7 +31,7 @@ USUAL = {
     "split": r"split",
 }
 
-# %% ../../nbs/1_stories/04_columns.ipynb #dd792556
+# %% ../../nbs/1_stories/04_columns.ipynb #1380e421
 _NAMEABLE = ("id", "context", "ending", "story", "negatives", "split")
 Columns = str | Mapping[str, str | Sequence[str]] | None
 
@@ -49,7 +49,7 @@ def named_columns(columns: Columns) -> dict[str, list[str]]:
             )
     return {role: [plain_name(name) for name in names] for role, names in named.items()}
 
-# %% ../../nbs/1_stories/04_columns.ipynb #bb68851f
+# %% ../../nbs/1_stories/04_columns.ipynb #b89cbbaa
 def find_roles(names: Sequence[str], named: Mapping[str, list[str]]) -> dict[str, list[str]]:
     """The columns that play each role. The user's names come before the usual ones."""
     free = [name for name in names if not any(name in taken for taken in named.values())]
@@ -67,7 +67,7 @@ def is_story_header(names: list[str], named: Mapping[str, list[str]]) -> bool:
     present = all(name in names for wanted in named.values() for name in wanted)
     return present and bool(roles["context"] or roles["sentence"] or roles["story"])
 
-# %% ../../nbs/1_stories/04_columns.ipynb #4a043c36
+# %% ../../nbs/1_stories/04_columns.ipynb #8788effb
 def _text(row: Row, name: str) -> str:
     if isinstance(row.values[name], list | dict | bytes):
         raise InputError(f"{row.where}: '{name}' should be text, not a {type(row.values[name]).__name__}")
@@ -90,7 +90,7 @@ def _sentences(row: Row, names: Sequence[str]) -> list[str]:
     cells = [row.values[name] for name in names]
     if len(cells) == 1:
         value = _unpacked(cells[0])
-        cells = value if isinstance(value, list) else split_sentences(_text(row, names[0]))
+        cells = list(value) if isinstance(value, list | tuple) else split_sentences(_text(row, names[0]))
     if any(isinstance(cell, list | dict) for cell in cells):
         raise InputError(f"{row.where}: each sentence should be text, not a list or an object")
     sentences = [clean(cell) for cell in cells]
@@ -100,11 +100,11 @@ def _sentences(row: Row, names: Sequence[str]) -> list[str]:
         raise InputError(f"{row.where}: sentence {sentences.index('') + 1} is empty, but a later one is not")
     return sentences
 
-# %% ../../nbs/1_stories/04_columns.ipynb #f6c49a60
+# %% ../../nbs/1_stories/04_columns.ipynb #78ddc025
 def _negatives(row: Row, names: Sequence[str]) -> dict[str, str]:
-    found = {}
+    found: dict[str, Any] = {}
     for name in names:
-        value, kind = _unpacked(row.values[name]), re.sub(r"^negatives?(?=[^\ds])", "", name)
+        value, kind = _unpacked(row.values[name]), re.sub(r"^negative(?!s?\d*$)", "", name)
         if isinstance(value, list):
             value = {f"{kind}{number}": text for number, text in enumerate(value, 1)}
         found |= value if isinstance(value, dict) else {kind: value}
@@ -112,20 +112,20 @@ def _negatives(row: Row, names: Sequence[str]) -> dict[str, str]:
         raise InputError(f"{row.where}: each negative should be text, not a list or an object")
     return {str(kind): clean(text) for kind, text in found.items() if clean(text)}
 
-# %% ../../nbs/1_stories/04_columns.ipynb #02cc21a2
+# %% ../../nbs/1_stories/04_columns.ipynb #cf34a561
 def _cloze_choice(row: Row, roles: Mapping[str, list[str]]) -> tuple[str, dict[str, str]]:
     """The right ending and the wrong one. Without an answer column there are only contexts."""
     if not roles["answer"]:
         return "", {}
     answer, choices = _text(row, roles["answer"][0]), [_text(row, name) for name in roles["choices"]]
-    if not re.fullmatch(r"[12]([.,]0*)?", answer):
+    right = whole_number(answer, range(1, 3))
+    if right is None:
         raise InputError(f"{row.where}: the right ending must be 1 or 2, not '{answer}'")
     if not all(choices):
         raise InputError(f"{row.where}: one of the two endings is empty")
-    right = int(answer[0]) - 1
-    return choices[right], {"wrong": choices[1 - right]}
+    return choices[right - 1], {"wrong": choices[2 - right]}
 
-# %% ../../nbs/1_stories/04_columns.ipynb #2adf5a23
+# %% ../../nbs/1_stories/04_columns.ipynb #f70e1dca
 @dataclass(frozen=True)
 class Entry:
     """A story as it stood in a file. Its id is empty if the file gave none."""
@@ -158,7 +158,7 @@ def read_entry(row: Row, roles: Mapping[str, list[str]], contexts_only: bool = F
     story_id, split = (_text(row, roles[role][0]) if roles[role] else "" for role in ("id", "split"))
     return Entry(row.where, Story(story_id, tuple(context), ending or "", negatives), split)
 
-# %% ../../nbs/1_stories/04_columns.ipynb #dbb725f8
+# %% ../../nbs/1_stories/04_columns.ipynb #41fd7844
 def check_roles(row: Row, named: Mapping[str, list[str]]) -> dict[str, list[str]]:
     """The row's roles, or an error if its columns are missing or could be read in two ways."""
     names = list(row.values)

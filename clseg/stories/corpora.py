@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rewrite', 'read_timetravel', 'read_sst2', 'HeldOut', 'locate']
 
-# %% ../../nbs/1_stories/07_corpora.ipynb #e6b7b5cd
+# %% ../../nbs/1_stories/07_corpora.ipynb #48d9f7b2
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from .download import REMOTES, SOURCE, fetch, fetch_sst2
 from .story import Story, fingerprint
 from .tables import clean, read_columns
 
-# %% ../../nbs/1_stories/07_corpora.ipynb #6596bd1e
+# %% ../../nbs/1_stories/07_corpora.ipynb #6f9d025f
 @dataclass(frozen=True)
 class Rewrite:
     """A TimeTravel row: after the premise, the story's event and one that could have happened instead."""
@@ -36,7 +36,7 @@ def read_timetravel(path: Path) -> list[Rewrite]:
         rewrites[digest(texts)[:12]] = texts
     return [Rewrite(key, *texts) for key, texts in rewrites.items()]
 
-# %% ../../nbs/1_stories/07_corpora.ipynb #3b0f47a2
+# %% ../../nbs/1_stories/07_corpora.ipynb #6fc21717
 def read_sst2(path: Path) -> list[tuple[str, int]]:
     """SST-2's sentences with their labels, 0 for negative and 1 for positive."""
     rows = read_columns(path, "sentence", "label")
@@ -45,7 +45,7 @@ def read_sst2(path: Path) -> list[tuple[str, int]]:
             raise InputError(f"{row.where}: the label must be 0 or 1, not '{row.values['label']}'")
     return [(clean(row.values["sentence"]), int(row.values["label"])) for row in rows]
 
-# %% ../../nbs/1_stories/07_corpora.ipynb #60cbc4d6
+# %% ../../nbs/1_stories/07_corpora.ipynb #a1c728ad
 class HeldOut:
     """Stories that no model may train on, recognised by their words because ids differ between corpora."""
 
@@ -62,7 +62,7 @@ class HeldOut:
         """The rewrites whose first two sentences open no held-out story."""
         return [rewrite for rewrite in rewrites if fingerprint([rewrite.premise, rewrite.initial]) not in self.openings]
 
-# %% ../../nbs/1_stories/07_corpora.ipynb #cd441ad6
+# %% ../../nbs/1_stories/07_corpora.ipynb #bf84cef1
 def locate(data_dir: Path, name: str, download: bool) -> Path:
     """The path of a corpus file, fetched first if it is missing and `download` allows."""
     path = data_dir / name

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SOURCE', 'SST2_CREDIT', 'REMOTES', 'Remote', 'blob_id', 'fetch', 'fetch_sst2']
 
-# %% ../../nbs/1_stories/06_download.ipynb #96fcdbf1
+# %% ../../nbs/1_stories/06_download.ipynb #9bd67169
 import hashlib
 import time
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from ..basics import InputError, atomic, notice
 
-# %% ../../nbs/1_stories/06_download.ipynb #412460e8
+# %% ../../nbs/1_stories/06_download.ipynb #48dc46e9
 SOURCE = "https://raw.githubusercontent.com/IndexFziQ/CLSEG/8eddaa7c876361032c1bd854a7e52800e3d5a703/data/"
 
 
@@ -44,12 +44,12 @@ REMOTES = {
     "train_unsupervised.json": Remote("a23d7174798139f5c259fd5a14ddb164eb0f7726", _TIMETRAVEL),
 }
 
-# %% ../../nbs/1_stories/06_download.ipynb #572e595a
+# %% ../../nbs/1_stories/06_download.ipynb #b2e3b63d
 def blob_id(content: bytes) -> str:
     """Git's checksum of a file."""
     return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
 
-# %% ../../nbs/1_stories/06_download.ipynb #a2ff217a
+# %% ../../nbs/1_stories/06_download.ipynb #ee9ec849
 def fetch(url: str, path: Path, remote: Remote, tries: int = 3, timeout: float = 30, pause: float = 1) -> None:
     """Download to `path`, which appears only once its checksum is right."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def fetch(url: str, path: Path, remote: Remote, tries: int = 3, timeout: float =
                 cause = "no connection, or it stalled" if isinstance(error, requests.ConnectionError) else str(error)
         raise InputError(f"cannot fetch {path.name} ({cause}); download {url} and put it at {path}")
 
-# %% ../../nbs/1_stories/06_download.ipynb #d37b896b
+# %% ../../nbs/1_stories/06_download.ipynb #4490c884
 def fetch_sst2(path: Path) -> None:
     """Save SST-2's training set from the Hugging Face hub, which checks and retries its own downloads."""
     import datasets

@@ -6,7 +6,7 @@
 __all__ = ['TABLES', 'PAIRS', 'Named', 'read_entries', 'read_stories', 'read_finished', 'read_cloze', 'read_split',
            'read_endings', 'preference_rows']
 
-# %% ../../nbs/1_stories/05_readers.ipynb #cb82c023
+# %% ../../nbs/1_stories/05_readers.ipynb #342978a6
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from .columns import Columns, Entry, check_roles, is_story_header, named_columns
 from .story import Split, Story, split_stories
 from .tables import Row, as_row, clean, find_delimiter, numbered_lines, read_columns, read_table
 
-# %% ../../nbs/1_stories/05_readers.ipynb #7be62927
+# %% ../../nbs/1_stories/05_readers.ipynb #b0452f91
 TABLES = {".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet"}
 PAIRS = {".source": ".target", ".src": ".tgt", ".post": ".response"}
 Named = Mapping[str, list[str]]
@@ -42,7 +42,7 @@ def _text_rows(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
         rows.append(Row(f"{path}, line {number}", {"story": cells[-1] if titled or len(cells) == 1 else cells}))
     return rows
 
-# %% ../../nbs/1_stories/05_readers.ipynb #e9ba39e0
+# %% ../../nbs/1_stories/05_readers.ipynb #3b71bda7
 def _pair_rows(source: Path, target: Path) -> Iterator[Row]:
     contexts, endings = numbered_lines(source), numbered_lines(target)
     if len(contexts) != len(endings):
@@ -54,7 +54,7 @@ def _pair_rows(source: Path, target: Path) -> Iterator[Row]:
             cells = context.strip().split("\t")
             yield Row(f"{source}, line {number}", {"context": cells if len(cells) > 1 else context, "ending": ending})
 
-# %% ../../nbs/1_stories/05_readers.ipynb #19c085af
+# %% ../../nbs/1_stories/05_readers.ipynb #05140f7e
 def _file_rows(path: Path, named: Named) -> Iterable[Row]:
     def is_header(names: list[str]) -> bool:
         return is_story_header(names, named)
@@ -76,7 +76,7 @@ def _file_rows(path: Path, named: Named) -> Iterable[Row]:
         path, is_header, wanted or "the story (such as sentence1…, context or story; or name the columns)"
     )
 
-# %% ../../nbs/1_stories/05_readers.ipynb #a4a8681b
+# %% ../../nbs/1_stories/05_readers.ipynb #acc624d9
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -99,7 +99,7 @@ def _folder_parts(folder: Path, named: Named) -> Iterator[tuple[str, Iterable[Ro
         else:
             notice(f"{path}: not a story file, so it is left out")
 
-# %% ../../nbs/1_stories/05_readers.ipynb #88d04b22
+# %% ../../nbs/1_stories/05_readers.ipynb #88f678f1
 def _parts(source: Any, named: Named) -> Iterator[tuple[str, Iterable[Row]]]:
     """The rows of each file or dataset split in `source`, with the split that its name suggests."""
     if isinstance(source, str | Path):
@@ -126,7 +126,7 @@ def _hub_dataset(name: str) -> Any:
     except Exception as error:
         raise InputError(f"{name}: no such file, and no hub dataset could be loaded ({clean(error)[:200]})") from error
 
-# %% ../../nbs/1_stories/05_readers.ipynb #57989180
+# %% ../../nbs/1_stories/05_readers.ipynb #c678a7f7
 def _with_ids(entries: Sequence[Entry]) -> list[Entry]:
     """Give stories without an id one made from their text, which row order cannot change; refuse repeated ids."""
     done: dict[str, Entry] = {}
@@ -145,7 +145,7 @@ def _with_ids(entries: Sequence[Entry]) -> list[Entry]:
 
 def read_entries(source: Any, columns: Columns = None, contexts_only: bool = False) -> list[Entry]:
     """Every story in `source`, with where it stood and its ready-made split."""
-    named, entries, roles = named_columns(columns), [], {}
+    named, entries, roles, short = named_columns(columns), [], {}, []
     for split, rows in _parts(source, named):
         for row in rows:
             names = tuple(row.values)
@@ -153,11 +153,15 @@ def read_entries(source: Any, columns: Columns = None, contexts_only: bool = Fal
                 roles[names] = check_roles(row, named)
             entry = read_entry(row, roles[names], contexts_only)
             entries.append(entry if entry.split else replace(entry, split=split))
+            if roles[names]["sentence"] and not clean(row.values[roles[names]["sentence"][-1]]):
+                short.append(row.where)
+    if short:
+        notice(f"{short[0]}: the last sentence column is empty, so it is read as a shorter story ({len(short)} in all)")
     if not entries:
         raise InputError(f"{source if isinstance(source, str | Path) else 'the dataset'}: holds no stories")
     return _with_ids(entries)
 
-# %% ../../nbs/1_stories/05_readers.ipynb #658cb3d1
+# %% ../../nbs/1_stories/05_readers.ipynb #53ab0887
 def read_stories(source: Any, columns: Columns = None, *, contexts_only: bool = False) -> list[Story]:
     """Read a file, a `(source, target)` pair of files, a folder, a `datasets.Dataset` or a hub dataset id.
 
@@ -166,7 +170,7 @@ def read_stories(source: Any, columns: Columns = None, *, contexts_only: bool = 
     """
     return [entry.story for entry in read_entries(source, columns, contexts_only)]
 
-# %% ../../nbs/1_stories/05_readers.ipynb #e06af0cb
+# %% ../../nbs/1_stories/05_readers.ipynb #9d9e093c
 def read_finished(source: Any, columns: Columns = None) -> list[Entry]:
     """Stories to train on or to score against, all of which must have an ending."""
     entries = read_entries(source, columns)
@@ -185,7 +189,7 @@ def read_cloze(source: Any, columns: Columns = None) -> list[Story]:
             raise InputError(f"{entry.where}: {cause}")
     return [replace(e.story, negatives={"wrong": next(iter(e.story.negatives.values()))}) for e in entries]
 
-# %% ../../nbs/1_stories/05_readers.ipynb #1a14dad0
+# %% ../../nbs/1_stories/05_readers.ipynb #92844b33
 def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
     """The ready-made split, from file names or a `split` column; where there is none, a seeded 8:1:1 split."""
     entries = read_finished(source, columns)
@@ -198,7 +202,7 @@ def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
         getattr(split, _SPLITS[entry.split.lower()]).append(entry.story)
     return split
 
-# %% ../../nbs/1_stories/05_readers.ipynb #84845d4f
+# %% ../../nbs/1_stories/05_readers.ipynb #ee742fb4
 def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
     """An ending for each story: matched by id from a table, or in order from a file with one a line."""
     if Path(path).suffix.lower() not in TABLES:
@@ -220,7 +224,7 @@ def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
         endings[story_id] = clean(values["ending"])
     return [endings[story.id] for story in stories]
 
-# %% ../../nbs/1_stories/05_readers.ipynb #01f3d284
+# %% ../../nbs/1_stories/05_readers.ipynb #e4e93978
 def preference_rows(stories: Iterable[Story]) -> list[dict[str, str]]:
     """One prompt/chosen/rejected row for each negative, as preference trainers take them."""
     return [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAKE', 'Story', 'split_sentences', 'Split', 'shuffled', 'split_stories', 'fingerprint']
 
-# %% ../../nbs/1_stories/02_story.ipynb #a7a8f814
+# %% ../../nbs/1_stories/02_story.ipynb #e60eda4d
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import pysbd
 
 from ..basics import InputError, digest
 
-# %% ../../nbs/1_stories/02_story.ipynb #d9af5607
+# %% ../../nbs/1_stories/02_story.ipynb #bf791cde
 @dataclass(frozen=True)
 class Story:
     """A context of sentences, its gold ending (empty if unknown), and wrong endings by name."""
@@ -34,7 +34,7 @@ class Story:
         """The context as a model reads it."""
         return " ".join(self.context)
 
-# %% ../../nbs/1_stories/02_story.ipynb #865f6aad
+# %% ../../nbs/1_stories/02_story.ipynb #60e85412
 def split_sentences(text: str) -> list[str]:
     """Split English text into sentences, keeping every character but the white space between them."""
     sentences, start = [], 0
@@ -46,7 +46,7 @@ def split_sentences(text: str) -> list[str]:
             start = cut
     return [sentence for sentence in [*sentences, text[start:].strip()] if sentence]
 
-# %% ../../nbs/1_stories/02_story.ipynb #3dd4f031
+# %% ../../nbs/1_stories/02_story.ipynb #f7da22c6
 class Split(NamedTuple):
     """Training, validation and test stories."""
 
@@ -67,12 +67,12 @@ def split_stories(stories: Sequence[Story], seed: int = 0) -> Split:
     order, tenth = shuffled(stories, seed, "split"), len(stories) // 10
     return Split(train=order[2 * tenth :], val=order[:tenth], test=order[tenth : 2 * tenth])
 
-# %% ../../nbs/1_stories/02_story.ipynb #f5419ca5
+# %% ../../nbs/1_stories/02_story.ipynb #2f9bbf63
 def fingerprint(sentences: Iterable[str]) -> str:
     """Lower-cased letters and digits: equal for two copies of a text, however they were punctuated."""
     return "".join(filter(str.isalnum, "".join(sentences).lower()))
 
-# %% ../../nbs/1_stories/02_story.ipynb #34dd4a18
+# %% ../../nbs/1_stories/02_story.ipynb #1d18d90a
 # The story that the notebooks follow. It and its negatives are model-written illustrations.
 CAKE = Story(
     id="cake",

@@ -1,0 +1,83 @@
+"""Tiny random models for logic, and the paths of the sample and of the real corpora."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings as hypothesis_settings
+
+import clseg
+from clseg.experiment.bench import random_gpt2
+
+ROOT = Path(__file__).parents[1]
+SAMPLE = ROOT / "data" / "sample"
+CLSEG = str(Path(sys.executable).with_name("clseg"))
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    folder = Path(os.environ.get("CLSEG_DATA", ROOT.parent / "shared" / "data"))
+    if not (folder / "roc_val.csv").exists():
+        pytest.skip("set CLSEG_DATA to the folder of real corpora")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stories():
+    return clseg.read_stories(SAMPLE / "roc_train.csv")
+
+
+def save_tiny_models(folder):
+    corpus = clseg.read_stories(SAMPLE / "roc_train.csv")
+    _, tokenizer = random_gpt2(corpus, n_embd=4, n_layer=1, n_head=1)
+    shape = {"vocab_size": len(tokenizer), "initializer_range": 0.2}
+    model, tokenizer = random_gpt2(corpus, n_embd=16, n_layer=2, n_head=2, n_positions=256, **shape)
+    tokenizer.pad_token = tokenizer.eos_token
+    models = {"gpt2": model}
+    for name, labels in {"sentiment": ["NEGATIVE", "POSITIVE"], "nli": ["contradiction", "entailment"]}.items():
+        size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+        config = transformers.BertConfig(**size, **shape | {"initializer_range": 1.0}, id2label=dict(enumerate(labels)))
+        torch.manual_seed(1)
+        models[name] = transformers.BertForSequenceClassification(config)
+    for name, model in models.items():
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_tiny_models(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny(tiny_models):
+    return clseg.load_model(tiny_models / "gpt2")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return clseg.load_model("distilbert/distilgpt2")
+
+
+def tiny_settings(models, cache):
+    names = {"model": "gpt2", "sentiment_model": "sentiment", "nli_model": "nli"}
+    paths = {setting: str(models / name) for setting, name in names.items()}
+    return paths | {"cache_dir": str(cache), "max_new_tokens": 6, "helper_epochs": 1, "lr": 1e-3}
+
+
+@pytest.fixture
+def quick(tiny_models, tmp_path):
+    """Changes to the `sample` preset that make a whole run take seconds."""
+    return tiny_settings(tiny_models, tmp_path / "cache")
+
+
+def flags(settings):
+    return [part for name, value in settings.items() for part in ("-p", name, str(value))]

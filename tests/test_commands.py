@@ -1,0 +1,165 @@
+"""The command line and papermill, as a user calls them."""
+
+import json
+import subprocess
+import sys
+
+import nbformat
+import papermill
+import pytest
+import transformers
+from conftest import CLSEG, ROOT, SAMPLE, flags, tiny_settings
+
+import clseg
+from clseg.experiment.cli import main
+from clseg.experiment.runs import read_rows
+from clseg.experiment.settings import SETTINGS, load_settings
+
+NOTEBOOK = ROOT / "nbs" / "experiments" / "experiment.ipynb"
+SYSTEMS = {"pt", "ft", "gcl", "clseg", "so", "cr", "rs", "control", "copy_first", "copy_last"}
+
+
+@pytest.fixture(scope="module")
+def whole(tiny_models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    settings = tiny_settings(tiny_models, folder / "cache") | {"lr": "5e-5", "bf16": "false"}
+    done = subprocess.run([CLSEG, "run", *flags(settings), "--out", folder / "run"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return clseg.Run(folder / "run"), settings, done
+
+
+def printed(capsys, *arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+    return capsys.readouterr().out
+
+
+def test_a_whole_run_leaves_the_documented_folder(whole):
+    run, _, done = whole
+    assert "too small to rank systems" in done.stdout and "100%" in done.stderr and "100%" not in done.stdout
+    assert run.metrics["format"] == 1 and set(run.metrics["systems"]) == SYSTEMS
+    assert {path.stem for path in (run.path / "endings").iterdir()} == SYSTEMS
+    assert all(len(run.endings(name)) == 12 and all(run.endings(name).values()) for name in SYSTEMS)
+    assert run.metrics["data"]["TimeTravel pairs"]["removed as held out"] == 1
+    for name in SYSTEMS - {"pt", "copy_first", "copy_last"}:
+        assert transformers.AutoModelForCausalLM.from_pretrained(run.path / "models" / name, use_safetensors=True)
+    original = {story.id: list(story.context) for story in clseg.read_stories(SAMPLE / "roc_train.csv")}
+    for row in read_rows(run.path / "negatives.jsonl"):
+        true, altered = original[row["id"]], row["context"]
+        assert row["kind"] != "so" or (altered != true and sorted(altered) == sorted(true))
+        assert row["kind"] != "cr" or altered[:3] == true[:3]
+        assert row["kind"] != "rs" or altered == [*true, ("<negative>", "<positive>")[row["tag"]]]
+    assert len(clseg.read_stories(run.path / "preferences" / "gcl.jsonl")) == run.metrics["negatives"]["gcl"]["used"]
+    assert {"settings", "versions", "revisions", "hardware", "stages"} <= set(run.manifest)
+    assert all(stage["seconds"] >= 0 and stage["facts"] for stage in run.manifest["stages"].values())
+    report = (run.path / "report.ipynb").read_text()
+    assert "clseg (published)" in report and "it/s" not in report
+
+
+def test_papermill_itself_gives_the_same_run_from_the_cache(whole, tmp_path, capsys):
+    run, settings, _ = whole
+    assert "would run" not in printed(capsys, "run", *flags(settings), "--dry-run")
+    assert "would run  train clseg" in printed(capsys, "run", *flags(settings), "-p", "alpha", "2", "--dry-run")
+    yaml = "lr: 5e-5\nbf16: false\nsystems: ft,clseg"
+    given = flags({name: value for name, value in settings.items() if name not in yaml} | {"out": tmp_path / "run"})
+    command = [sys.executable, "-m", "papermill", NOTEBOOK, tmp_path / "report.ipynb", *given, "-y", yaml]
+    subprocess.run(command, check=True, capture_output=True)
+    again = clseg.Run(tmp_path / "run")
+    assert [again.manifest["settings"][name] for name in ("lr", "bf16", "systems")] == [5e-5, False, ["ft", "clseg"]]
+    assert again.endings("clseg") == run.endings("clseg") and "== train" not in (tmp_path / "report.ipynb").read_text()
+
+
+def test_the_notebook_lists_every_setting_and_refuses_others():
+    assert set(papermill.inspect_notebook(NOTEBOOK)) == {"preset", "out", *SETTINGS}
+    first, parameters, third = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"][
+        :3
+    ]
+    with pytest.raises(clseg.InputError, match="did you mean 'alpha'"):
+        exec("\n".join([first, parameters, "aplha = 0.5", third]), {})
+
+
+@pytest.mark.parametrize(
+    "given", [("5e-5", "false", "ft,clseg"), (5e-5, False, ["ft", "clseg"]), (" 5E-5", "False", "[ft, clseg]")]
+)
+def test_values_are_parsed_by_their_type(given):
+    settings = load_settings("sample", **dict(zip(["lr", "bf16", "systems"], given, strict=True)))
+    assert (settings.lr, settings.bf16, settings.systems) == (5e-5, False, ("ft", "clseg"))
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("run smal", "unknown preset 'smal'; did you mean 'small'"),
+        ("run -p aplha 0.5", "did you mean 'alpha'"),
+        ("run -p lr fast", "lr must be a number"),
+        ("run -p epochs 0", "epochs must be above 0"),
+        ("run -p alpha nan", "alpha must be a number"),
+        ("run -p systems clsge", "did you mean 'clseg'"),
+        ("run -p systems own", "column of negatives"),
+        ("run -p case_ids nope", "not among the scored stories"),
+        ("run -p model ./no/such/model", "unknown model './no/such/model'"),
+        ("run -p nli_model {model}", "no class called contradiction"),
+        ("run -p sentiment_model {model}", "no two-class classifier"),
+        ("run -p model {nli_model}", "not a causal language model"),
+        ("run -p stories missing.csv", "missing.csv: no such file"),
+        ("run -p data_dir nowhere -p download false", "roc_train.csv: no such file"),
+        ("stories missing.csv", "missing.csv: no such file"),
+        ("generate ./no/such/model data/sample/roc_val.csv", "./no/such/model"),
+        ("cloze {model} data/sample/roc_val.csv", "roc_val.csv, line 2"),
+        ("frobnicate", "invalid choice"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(arguments, message, quick, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    command, *rest = arguments.format(**quick).split()
+    assert main([command, *(["--dry-run", *flags(quick)] if command == "run" else []), *rest]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and message in err
+
+
+def test_an_error_inside_the_kernel_is_one_line_too(quick, tmp_path):
+    (tmp_path / "empty.csv").write_text("context,ending\n")
+    command = [CLSEG, "run", *flags(quick), "-p", "stories", "empty.csv"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (2, "clseg: error: empty.csv: the file has no rows\n")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_generate_score_and_cloze_agree_with_the_run(whole, tmp_path, capsys):
+    run, model = whole[0], whole[0].path / "models" / "clseg"
+    lines = printed(capsys, "generate", model, SAMPLE / "roc_test.csv", "-p", "max_new_tokens", "6").splitlines()
+    assert {row["id"]: row["ending"] for row in map(json.loads, lines)} == run.endings("clseg")
+    (tmp_path / "endings.jsonl").write_text("\n".join(lines[::-1]))
+    scores = json.loads(printed(capsys, "score", tmp_path / "endings.jsonl", SAMPLE / "roc_test.csv"))
+    assert scores == pytest.approx(run.metrics["systems"]["clseg"]["recipes"]["standard"])
+    cloze = json.loads(printed(capsys, "cloze", model, SAMPLE / "sct_1.0_test.csv"))
+    assert cloze["accuracy"] == pytest.approx(run.metrics["systems"]["clseg"]["cloze"])
+
+
+def test_blank_endings_are_scored_and_strange_ids_are_not(tmp_path, capsys):
+    gold = clseg.read_stories(SAMPLE / "roc_val.csv")
+    (tmp_path / "a.txt").write_text(f"\n{gold[1].ending}\n\n\n")
+    assert json.loads(printed(capsys, "score", tmp_path / "a.txt", SAMPLE / "roc_val.csv"))["rouge1_f"] == 25
+    (tmp_path / "a.csv").write_text("id,ending\n" + "sample-49,Hi.\n" * 4)
+    assert main(["score", str(tmp_path / "a.csv"), str(SAMPLE / "roc_val.csv")]) == 2
+    assert "line 3: the id 'sample-49' is repeated" in capsys.readouterr().err
+
+
+def test_study_and_cache_commands(whole, tmp_path, capsys):
+    key = printed(capsys, "study", "make", whole[0].path, "--out", tmp_path / "study", "--raters", "1").strip()
+    assert main(["study", "score", key, str(tmp_path / "study/raters/rater1.csv")]) == 2
+    assert "line 2: fluency is missing" in capsys.readouterr().err
+    assert "train clseg" in printed(capsys, "cache", "--cache-dir", whole[1]["cache_dir"])
+    assert printed(capsys, "cache", "prune", "--cache-dir", whole[1]["cache_dir"]) == ""
+
+
+def test_the_benchmark_runs_every_part(tiny_models, capsys):
+    options = ["--model", tiny_models / "gpt2", "--batch", "1", "--repeats", "2", "--json"]
+    rows = json.loads(printed(capsys, "bench", *options))["rows"]
+    assert len(rows) == 10 and all(row["ratio"] > 0 for row in rows)
+    assert {"the authors' way", "plain transformers", "TRL's DPOTrainer"} <= {row["rival"] for row in rows}
+
+
+def test_import_and_help_do_not_load_torch():
+    program = "import sys, clseg; from clseg.experiment.cli import parser; parser().format_help()"
+    loaded = subprocess.check_output([sys.executable, "-c", program + "; print(*sys.modules)"], text=True).split()
+    assert "clseg" in loaded and not {"torch", "transformers"} & set(loaded)

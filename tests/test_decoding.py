@@ -1,0 +1,76 @@
+"""Endings are one sentence, never empty, and the same in any batch."""
+
+import pytest
+import torch
+import transformers
+
+import clseg
+from clseg.engine.decoding import RULES, Decoding, authors, greedy, nucleus
+from clseg.engine.scoring import can_pack
+from clseg.experiment.rivals import authors_endings
+from clseg.stories.story import CAKE
+
+
+def test_the_penalty_discourages_a_seen_token_and_the_authors_rule_rewards_it():
+    given = torch.tensor([[-100.0, -90.0]]), torch.tensor([[0]]), torch.zeros(1), Decoding(repetition_penalty=1.2)
+    assert (greedy(*given).item(), authors(*given).item()) == (1, 0)
+
+
+def test_nucleus_samples_the_top_of_the_distribution_in_proportion():
+    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(800, 4)
+    chosen = nucleus(logits, None, (torch.arange(800) + 0.5) / 800, Decoding(top_p=0.7))
+    assert chosen.bincount(minlength=4).tolist() == [0, 500, 0, 300]
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("favourite", ["<|endoftext|>", "\n", " ", "."])
+def test_an_ending_is_never_empty(tiny, rule, favourite):
+    model, tokenizer = tiny
+    assert can_pack(model)  # asked before the hook below changes the logits
+    bonus = 50 * (torch.arange(len(tokenizer), device=model.device) == tokenizer.encode(favourite)[0])
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + bonus)
+    (ending,) = clseg.generate(model, tokenizer, [CAKE], decoding=rule, max_new_tokens=4)
+    assert any(character.isalnum() or character == "\ufffd" for character in ending)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_batched_endings_are_those_written_alone(distilgpt2, stories, rule):
+    mixed = [clseg.Story("short", ("Hi.",)), *stories[:2], clseg.Story("long", CAKE.context * 3)]
+    options = {"decoding": rule, "max_new_tokens": 12, "beams": 2}
+    batched = clseg.generate(*distilgpt2, mixed, **options)
+    assert batched == [clseg.generate(*distilgpt2, [story], **options)[0] for story in mixed]
+    if rule == "greedy":
+        assert batched == authors_endings(*distilgpt2, mixed, 12)  # which uses no cache
+
+
+@pytest.mark.parametrize(
+    "ending", ["She met Mr. Lee.", "It cost $3.50 in all.", 'He said, "Go home."', '"Stop!" he said.']
+)
+def test_an_ending_is_cut_after_its_first_sentence_only(distilgpt2, ending):
+    tokenizer = distilgpt2[1]
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1))
+    script = tokenizer.encode(f" {ending} Then more happened. And more.")
+    clseg.generate(model, tokenizer, [CAKE], max_new_tokens=1)  # the probe of the model runs before the script starts
+    model.lm_head.register_forward_hook(lambda m, i, logits: logits.index_fill(-1, torch.tensor(script.pop(0)), 99.0))
+    assert clseg.generate(model, tokenizer, [CAKE]) == [ending]
+
+
+@pytest.mark.filterwarnings("ignore:.*plain path")
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+def test_other_families_decode_as_they_do_without_a_cache(tiny, stories, family):
+    tokenizer = tiny[1]
+    size = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.5}
+    llama = transformers.LlamaConfig(**size, num_attention_heads=4, num_key_value_heads=2, intermediate_size=16)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        llama if family == "llama" else transformers.MambaConfig(**size)
+    )
+    assert clseg.generate(model, tokenizer, stories[:4], max_new_tokens=6) == authors_endings(
+        model.eval(), tokenizer, stories[:4], 6
+    )
+
+
+def test_the_seed_decides_a_sample_and_the_model_keeps_its_mode(tiny, stories):
+    tiny[0].train()
+    first, again, other = (clseg.generate(*tiny, stories[:3], decoding="nucleus", seed=seed) for seed in (1, 1, 2))
+    assert first == again != other and tiny[0].training

@@ -1,0 +1,67 @@
+"""The checks that need a GPU, on a random gpt2-medium so that they run offline. Without one, a toy stands in."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+import clseg
+from clseg.engine.packing import encode
+from clseg.engine.scoring import score_endings
+from clseg.engine.training import Stepper, Training
+from clseg.experiment.bench import random_gpt2
+from clseg.method.scl import story_loss, unlikelihood
+
+GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(scope="module")
+def medium(stories):
+    model, tokenizer = random_gpt2(stories, **({} if GPU else {"n_embd": 8, "n_layer": 1, "n_head": 2}))
+    return (
+        model,
+        tokenizer,
+        [replace(s, negatives=dict(zip("abc", s.context, strict=False))) for s in stories[: 32 if GPU else 2]],
+    )
+
+
+def test_packed_rows_match_the_oracle(medium):
+    model, tokenizer, stories = medium
+    results = []
+    for packed in True, False:
+        loss = sum(unlikelihood(score_endings(model, encode(tokenizer, stories[:4], 1024), packed), 1).values()).mean()
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_training_resumes(medium, tmp_path):
+    model, tokenizer, stories = medium
+    options = {"epochs": 30, "checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0}
+    calls = []
+
+    def breaking(scores, alpha):
+        calls.append(1)
+        if len(calls) == 28:
+            raise KeyboardInterrupt
+        return unlikelihood(scores, alpha)
+
+    with pytest.raises(KeyboardInterrupt):
+        clseg.train(copy.deepcopy(model), tokenizer, stories, objective=breaking, **options)
+    resumed = clseg.train(copy.deepcopy(model), tokenizer, stories, objective=breaking, **options)
+    unbroken = clseg.train(copy.deepcopy(model), tokenizer, stories, epochs=30)
+    assert len(calls) <= 28 + 5 and resumed[-1] == pytest.approx(unbroken[-1], rel=0.05, abs=1e-3)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_step_never_waits_for_the_gpu(medium):
+    model, tokenizer, stories = medium
+    stepper = Stepper(copy.deepcopy(model).train(), story_loss(unlikelihood, 1.0), Training(clip=1.0))
+    batch = encode(tokenizer, stories, 1024)
+    stepper(batch, 0, 1e-5)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        terms = stepper(batch, 1, 1e-5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert terms["likelihood"].dtype == torch.float32 and terms["likelihood"].isfinite()

@@ -1,0 +1,29 @@
+"""The notebooks are the source and the documentation, so they must run."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+from conftest import ROOT
+
+import clseg
+from clseg.experiment.settings import SETTINGS
+
+
+def test_every_notebook_runs():
+    command = [Path(sys.executable).with_name("nbdev-test"), "--n-workers", "0"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "Success" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+def saved_output(page):
+    cells = nbformat.read(ROOT / "nbs" / "manual" / page, 4).cells
+    return "".join(output["data"]["text/markdown"] for cell in cells for output in cell.get("outputs", []))
+
+
+def test_the_generated_pages_are_current():
+    settings, api = saved_output("settings.ipynb"), saved_output("api.ipynb")
+    assert all(f"`{name}`" in settings and setting.metadata["help"] in settings for name, setting in SETTINGS.items())
+    assert all(inspect.getdoc(getattr(clseg, name)) in api for name in clseg.__all__)

@@ -1,0 +1,179 @@
+"""The stage graph and its cache, in one process, with tiny models."""
+
+import json
+import shutil
+from dataclasses import fields
+
+import pandas as pd
+import pytest
+from conftest import SAMPLE
+
+import clseg
+from clseg.experiment.pipeline import Pipeline
+from clseg.experiment.runs import read_rows
+from clseg.experiment.settings import SETTINGS, MachineSettings, load_settings
+from clseg.experiment.steps import Experiment
+
+SCL = {"train gcl", "train clseg", "train so", "train cr", "train rs"}
+SO, CR, RS = ({f"negatives {kind}", f"train {kind}", "train clseg"} for kind in ("so", "cr", "rs"))
+GCL = {"negatives gcl", "train gcl"}
+FILTER = {"filter Story Cloze", "train reverser"} | RS
+BASE = {"train base", "train control"} | SCL | SO | CR
+TRAINED = BASE | RS | {"train counterfactual", "train reverser"}
+MEASURES = {"endings", "overlap", "judgements", "cloze", "gold_likelihood"}
+WRITTEN = {"endings", "overlap", "judgements"}
+COPY = object()  # stands for the same model with one more file, so with another revision
+
+# For each setting: a new value, the stages of the method that it must invalidate, and PT's measures that it must.
+EFFECTS = {
+    "data_dir": (SAMPLE, set(), set()),
+    "download": (False, set(), set()),
+    "stories": (SAMPLE / "roc_train.csv", TRAINED - {"train reverser"} | GCL, MEASURES - {"cloze"}),
+    "columns": ("id=storyid", set(), set()),
+    "eval_split": ("val", set(), MEASURES - {"cloze"}),
+    "max_train": (40, BASE | RS | GCL, set()),
+    "max_test": (5, set(), MEASURES - {"cloze"}),
+    "max_judged": (5, set(), {"judgements", "gold_likelihood"}),
+    "max_pairs": (5, {"train counterfactual"} | CR, set()),
+    "max_cloze": (5, FILTER, {"cloze"}),
+    "systems": ("pt,so", set(), set()),
+    "alpha": (0.5, SCL, set()),
+    "model": (COPY, TRAINED, MEASURES),
+    "counterfactual_model": (COPY, {"train counterfactual"} | CR, set()),
+    "sentiment_model": (COPY, FILTER, set()),
+    "train_sentiment": (True, {"train sentiment"} | FILTER, set()),
+    "scl_from": ("pt", SCL | {"train control"}, set()),
+    "rs_tag": (False, FILTER, set()),
+    "rs_filter": (False, FILTER, set()),
+    "so_identity": (True, SO, set()),
+    "gcl_cumulative": (True, GCL, set()),
+    "filter_negatives": (False, SCL, set()),
+    "plugin": (SAMPLE.parents[1] / "tests" / "pausing_plugin.py", set(), set()),
+    "seed": (1, SCL | {"train control"}, set()),
+    "helper_seed": (1, TRAINED | FILTER | GCL, MEASURES),
+    "epochs": (2, SCL | {"train control"}, set()),
+    "helper_epochs": (3, TRAINED, set()),
+    "batch_size": (3, TRAINED, set()),
+    "lr": (0.1, TRAINED, set()),
+    "schedule": ("constant", TRAINED, set()),
+    "clip": (2, TRAINED, set()),
+    "lora_rank": (2, TRAINED, set()),
+    "bf16": (False, TRAINED, set()),
+    "decoding": ("authors", set(), WRITTEN),
+    "negative_decoding": ("nucleus", SO | CR | RS, set()),
+    "max_new_tokens": (7, SO | CR | RS, WRITTEN),
+    "repetition_penalty": (1.2, SO | CR | RS, WRITTEN),
+    "beams": (2, set(), set()),
+    "top_p": (0.5, set(), set()),
+    "temperature": (0.5, set(), set()),
+    "recipe": ("openmeva", set(), set()),
+    "nli_model": (COPY, set(), {"judgements"}),
+    "case_ids": ("sample-60", set(), set()),
+} | {s.name: ({bool: True, str: "other"}.get(s.type, 7), set(), set()) for s in fields(MachineSettings)}
+
+
+def invalidated(before, after):
+    old, new = (Pipeline(load_settings("sample", **changes)) for changes in (before, after))
+    fresh = [stage for key, stage in new.stages.items() if key not in old.stages]
+    return {s.name for s in fresh if s.kind not in MEASURES}, {s.kind for s in fresh if s.name.endswith(" pt")}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
+    value, method, measures = EFFECTS[name]
+    if value is COPY:
+        value = shutil.copytree(quick.get(name, quick["model"]), tmp_path / "copy")
+        assert invalidated(quick, quick | {name: value}) == (set(), set())  # a model's path does not matter
+        (value / "notes.json").write_text("{}")
+    assert invalidated(quick, quick | {name: value}) == (method, measures)
+
+
+@pytest.mark.parametrize("rule, name", [("beam", "beams"), ("nucleus", "top_p"), ("nucleus", "temperature")])
+def test_a_rules_own_settings_count_when_it_is_used(quick, rule, name):
+    quick |= {"decoding": rule}
+    assert invalidated(quick, quick | {name: EFFECTS[name][0]}) == (set(), WRITTEN)
+
+
+@pytest.mark.parametrize(
+    "file, old, method, measures",
+    [
+        ("roc_train.csv", "cupcakes", BASE | RS | GCL, set()),
+        ("roc_test.csv", "spring concert", set(), {"overlap", "judgements", "gold_likelihood"}),
+        ("roc_val.csv", "second try", set(), set()),
+        ("timetravel_train.jsonl", "straight", {"train counterfactual"} | CR, set()),
+        ("sct_1.0_val.csv", "delighted", FILTER, set()),
+    ],
+)
+def test_editing_one_story_invalidates_exactly_what_depends_on_it(quick, tmp_path, file, old, method, measures):
+    folder = shutil.copytree(SAMPLE, tmp_path / "data")
+    header, *rows = (folder / file).read_text().splitlines(keepends=True)
+    (folder / file).write_text("".join([header, *rows[::-1]]))
+    assert invalidated(quick, quick | {"data_dir": folder}) == (set(), set())  # row order does not matter
+    assert old in "".join([header, *rows])
+    (folder / file).write_text("".join([header, *rows]).replace(old, "changed"))
+    assert invalidated(quick, quick | {"data_dir": folder}) == (method, measures)
+
+
+def finished(out, preset="sample", **changes):
+    Experiment(preset, out, **changes).report()
+    return clseg.Run(out)
+
+
+def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, capsys):
+    quick |= {"systems": "so"}
+    first = finished(tmp_path / "first", **quick)
+    capsys.readouterr()
+    sweep = finished(tmp_path / "sweep", **quick, alpha="0,0.5,1", seed="0,1")
+    made = [line for line in capsys.readouterr().err.splitlines() if line.startswith(("== train", "== negatives"))]
+    assert made == [f"== train so-alpha{arm}" for arm in ("0-seed1", "0.5-seed0", "0.5-seed1", "1-seed1")]
+    assert sweep.endings("so-alpha1-seed0") == first.endings("so")
+    rows, seeds = sweep.metrics["systems"], sweep.metrics["seeds"]
+    assert rows["so-alpha0"]["gold_loss"] == rows["control"]["gold_loss"]
+    assert rows["control"]["gold_loss"] == pytest.approx(
+        sum(seeds[f"control-seed{n}"]["gold_loss"] for n in (0, 1)) / 2
+    )
+    assert 'alt="The sweep over α"' in (sweep.path / "report.html").read_text()
+
+    with pytest.raises(clseg.InputError, match="holds a finished run"):
+        Experiment("sample", first.path, **quick, alpha=0.5)
+    alive = Experiment("sample", first.path, **quick)
+    store = alive.pipeline.store
+    assert store.prune(days=1) == [] and store.prune(days=0)
+    assert {entry["key"] for entry in store.entries()} == set(alive.pipeline.stages)
+    alive.report()
+    assert store.prune(days=0) and store.entries() == []
+    assert clseg.load_model(first.path / "models" / "so")
+
+
+@pytest.mark.parametrize("preset", ["paper", "authors"])
+def test_the_big_presets_run_with_small_parts(quick, tmp_path, preset):
+    run = finished(tmp_path / "run", preset, **quick, data_dir="sample", counterfactual_model="", systems="gcl,clseg")
+    negatives = read_rows(run.path / "negatives.jsonl")
+    assert {row["tag"] for row in negatives if row["kind"] == "rs"} <= ({0, 1} if preset == "paper" else {None})
+    assert (run.path / "helpers" / "sentiment").exists() == (preset == "paper")
+    assert len(run.stories) == {"paper": 12, "authors": 4}[preset]
+    assert run.metrics["systems"]["clseg"]["signature"].startswith("openmeva")
+
+
+def test_own_stories_with_own_negatives_stay_text_in_the_report(quick, tmp_path, stories):
+    rows = [{"context": s.prompt, "ending": f"=<b>50% & {s.ending}", "rejected": s.context[0]} for s in stories]
+    pd.DataFrame(rows).to_csv(tmp_path / "mine.csv")
+    run = finished(tmp_path / "run", **quick, stories=tmp_path / "mine.csv", systems="own", lora_rank=2)
+    assert run.metrics["negatives"]["own"]["used"] == 40 and "own" in run.metrics["verdict"]
+    assert json.loads((run.path / "losses.json").read_text())["systems"]["own"][0]["unlikelihood"] > 0
+    assert "=&lt;b&gt;50% &amp;" in (run.path / "report.html").read_text()
+    assert "'=<b>50%" in (run.path / "tables" / "table4.csv").read_text()
+    assert r"=\textless{}b\textgreater{}50\% \&" in (run.path / "tables" / "table4.tex").read_text()
+
+
+def test_editing_a_plugin_invalidates_only_its_own_systems(quick, tmp_path):
+    plugin = tmp_path / "edited.py"
+    plugin.write_text(EFFECTS["plugin"][0].read_text() + "\n# edited")
+    quick |= {"plugin": EFFECTS["plugin"][0], "systems": "so,pausing"}
+    assert invalidated(quick, quick | {"plugin": plugin})[0] == {"negatives halves", "train pausing"}
+
+
+def test_a_folder_of_other_files_is_left_alone(quick, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(clseg.InputError, match="not a clseg run"):
+        Experiment("sample", tmp_path, **quick)

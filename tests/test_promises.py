@@ -1,0 +1,81 @@
+"""What every later release owes its users: the public names, and files stored at format 1."""
+
+import ast
+import inspect
+import json
+import shutil
+
+import pytest
+from conftest import ROOT
+
+import clseg
+from clseg.engine.decoding import Decoding
+from clseg.engine.training import Training
+from clseg.evaluation.ratings import score_study
+from clseg.experiment.pipeline import Pipeline
+from clseg.experiment.report import write_report
+from clseg.experiment.settings import SETTINGS, load_settings
+
+STORED = ROOT / "tests" / "format1"
+PUBLIC = {
+    "Story": "id context ending negatives",
+    "split_stories": "stories seed",
+    "read_stories": "source columns contexts_only",
+    "preference_rows": "stories",
+    "load_model": "name",
+    "Scores": "log_odds tokens mask",
+    "generate": "model tokenizer stories progress options",
+    "Negative": "id text source context tag",
+    "sample_negatives": "stories kind seed helpers",
+    "scl_loss": "model tokenizer stories alpha",
+    "train": "model tokenizer stories alpha objective checkpoint name options",
+    "System": "negatives objective",
+    "score": "endings references recipe",
+    "Run": "path",
+    "run": "preset out changes",
+}
+
+
+def test_the_public_names_and_their_arguments():
+    assert set(clseg.__all__) == set(dir(clseg)) == {*PUBLIC, "InputError"}
+    assert {name: " ".join(inspect.signature(getattr(clseg, name)).parameters) for name in PUBLIC} == PUBLIC
+    assert {*vars(Training()), *vars(Decoding())} <= set(SETTINGS)
+    assert set(clseg.Run(STORED / "run").manifest["settings"]) <= set(SETTINGS)
+
+
+def test_a_format_1_run_opens(tmp_path):
+    run = clseg.Run(shutil.copytree(STORED / "run", tmp_path / "run"))
+    assert len(run.stories) == len(run.endings("clseg")) == 12
+    assert f"{run.metrics['systems']['clseg']['perplexity']:.2f}" in write_report(run)
+
+
+def test_a_format_1_cache_is_reused_and_its_checkpoint_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
+    pipeline = Pipeline(load_settings("stored"))
+    states = {row["stage"]: row["state"] for row in pipeline.outline()}
+    assert [states[name] for name in ("train base", "negatives so", "train so")] == ["cached", "cached", "would run"]
+    pipeline.build(pipeline.models[:1])
+    assert "so: going on from step 2" in capsys.readouterr().err
+    assert len(pipeline.plan.result(pipeline.models[0])) == 6
+
+
+def test_a_format_1_study_is_scored():
+    result = score_study(STORED / "study" / "key.json", [STORED / "study" / "synthetic-ratings.csv"])
+    assert result["table2_mean"]["clseg"] == {"fluency": 3, "coherence": 2, "order": 1, "causal": 0, "sentiment": 2}
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(clseg.InputError, match="has format 2"):
+        clseg.Run(tmp_path)
+
+
+def test_imports_run_one_way():
+    order = ["basics", "stories", "engine", "method", "evaluation", "experiment"]
+    crossings = [
+        (path.parent.name, node.module.split(".")[0])
+        for path in (ROOT / "clseg").glob("*/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.level == 2
+    ]
+    assert crossings and all(order.index(user) > order.index(used) for user, used in crossings)

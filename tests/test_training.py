@@ -1,0 +1,107 @@
+"""The loop: splitting, resuming, LoRA, and the errors that stop it."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import clseg
+from clseg.engine.models import load_classifier
+from clseg.engine.training import Training
+from clseg.method.scl import unlikelihood
+from clseg.method.sentiment import labeller, train_sentiment
+
+
+@pytest.fixture
+def paired(stories):
+    return [replace(s, negatives={"other": other.ending}) for s, other in zip(stories[:11], stories[1:], strict=False)]
+
+
+def trained(tiny, stories, **options):
+    model = copy.deepcopy(tiny[0])
+    return model, clseg.train(model, tiny[1], stories, **{"batch_size": 4, "lr": 1e-3, "bf16": False} | options)
+
+
+def test_micro_batches_do_not_change_the_loss(tiny, paired):
+    for module in tiny[0].modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    whole, split = (trained(tiny, paired, batch_size=11, epochs=3, micro_tokens=size)[1] for size in (9999, 70))
+    assert sum(whole[0].values()) == pytest.approx(clseg.scl_loss(*tiny, paired).item(), rel=1e-5)
+    assert whole[2] == pytest.approx(split[2], rel=1e-4)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_broken_run_resumes_to_the_same_weights(tiny, paired, tmp_path, lora_rank):
+    options = {"epochs": 2, "schedule": "linear", "clip": 1.0, "lora_rank": lora_rank}
+    unbroken, log = trained(tiny, paired, **options)
+    options |= {"checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0}
+    calls = []
+
+    def breaking(scores, alpha):
+        calls.append(1)
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        return unlikelihood(scores, alpha)
+
+    with pytest.raises(KeyboardInterrupt):
+        trained(tiny, paired, objective=breaking, **options)
+    resumed, resumed_log = trained(tiny, paired, objective=breaking, **options)
+    assert len(calls) == 5 + 2 and resumed_log == log
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
+    for stories, changes in (
+        (paired[1:], {}),
+        (paired, {"alpha": 0.5}),
+        ([replace(s, ending="No.") for s in paired], {}),
+    ):
+        with pytest.raises(clseg.InputError, match="other stories or settings"):
+            trained(tiny, stories, **options | changes)
+
+
+def test_lora_leaves_a_plain_model_with_a_low_rank_change(tiny, paired, tmp_path, tiny_models):
+    model, _ = trained(tiny, paired, lora_rank=2)
+    model.save_pretrained(tmp_path)
+    before, after = (load_file(folder / "model.safetensors") for folder in (tiny_models / "gpt2", tmp_path))
+    change = {name: after[name] - before[name] for name in after}
+    assert not change["transformer.wte.weight"].any()
+    assert torch.linalg.matrix_rank(change["transformer.h.0.mlp.c_fc.weight"], atol=1e-6) == 2
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny, paired, lora_rank):
+    calls = []
+    tiny[0].transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    plain, _ = trained(tiny, paired, lora_rank=lora_rank)
+    once = sum(calls)
+    lean, _ = trained(tiny, paired, lora_rank=lora_rank, gradient_checkpointing=True)
+    assert sum(calls) == 3 * once
+    torch.testing.assert_close(lean.state_dict(), plain.state_dict())
+
+
+def test_a_loss_that_is_not_finite_names_the_step_and_stories(tiny, paired):
+    with pytest.raises(FloatingPointError, match=r"step 1, on stories .*sample-01"):
+        trained(tiny, paired[:3], objective=lambda scores, alpha: {"bad": scores.log_p[:, 0, 0] * torch.inf})
+
+
+def test_running_out_of_memory_names_the_setting(tiny, paired):
+    def too_large(scores, alpha):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(clseg.InputError, match="lower the setting micro_tokens"):
+        trained(tiny, paired, objective=too_large)
+
+
+@pytest.mark.parametrize("option", [{"epochs": 0}, {"schedule": "cosine"}, {"batch_size": -1}])
+def test_senseless_options_are_refused(tiny, paired, option):
+    with pytest.raises(clseg.InputError, match=next(iter(option))):
+        trained(tiny, paired, **option)
+
+
+def test_a_sentiment_model_can_be_trained(tiny_models):
+    model, tokenizer = load_classifier(tiny_models / "sentiment")
+    for rows in [("Mara was proud.", 1), ("The dog ate it.", 0)], [("Mara was proud.", 0), ("The dog ate it.", 1)]:
+        train_sentiment(model, tokenizer, rows * 8, Training(epochs=30, lr=2e-2))
+        assert labeller(model, tokenizer)([text for text, _ in rows]) == [label for _, label in rows]
