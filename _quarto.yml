@@ -37,7 +37,7 @@ website:
           - nbs/experiments/experiment.ipynb
       - section: Manual
         contents:
-          - nbs/manual/results.ipynb
+          - nbs/manual/results.qmd
           - nbs/manual/reproduces.qmd
           - nbs/manual/speed.qmd
           - nbs/manual/running.qmd

@@ -65,8 +65,8 @@ def test_other_families_decode_as_they_do_without_a_cache(tiny, stories, family)
     model = transformers.AutoModelForCausalLM.from_config(
         llama if family == "llama" else transformers.MambaConfig(**size)
     )
-    assert clseg.generate(model, tokenizer, stories[:4], max_new_tokens=6) == authors_endings(
-        model.eval(), tokenizer, stories[:4], 6
+    assert clseg.generate(model, tokenizer, stories[:20], max_new_tokens=6) == authors_endings(
+        model.eval(), tokenizer, stories[:20], 6
     )
 
 

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['RowCache']
 
-# %% ../../nbs/2_engine/07_cache.ipynb #9cfbff7e
+# %% ../../nbs/2_engine/07_cache.ipynb #70c63656
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.cache_utils import Cache, DynamicLayer
 
 # %% ../../nbs/2_engine/07_cache.ipynb #43585027
@@ -31,13 +33,21 @@ class _Layer(DynamicLayer):
         self.keys, self.values = keys, values = tuple(space[:rows, :, : self.used] for space in self.space)
         return keys, values
 
-# %% ../../nbs/2_engine/07_cache.ipynb #16f25b90
+# %% ../../nbs/2_engine/07_cache.ipynb #840f86a0
 class RowCache(Cache):
     """A key-value cache for up to `length` positions, from which finished rows can be dropped cheaply."""
 
     def __init__(self, length: int) -> None:
         make_layer: Any = lambda: _Layer(length)  # noqa: E731
         super().__init__(layer_class_to_replicate=make_layer)
+
+    def join(self, parts: Sequence[Any]) -> None:
+        """Fill this empty cache with the rows of others, padding the shorter ones on the left."""
+        for index, layers in enumerate(zip(*(part.layers for part in parts), strict=True)):
+            width = max(layer.used for layer in layers)
+            keys = torch.cat([pad(layer.keys, (0, 0, width - layer.used, 0)) for layer in layers])
+            values = torch.cat([pad(layer.values, (0, 0, width - layer.used, 0)) for layer in layers])
+            self.update(keys, values, index)
 
     def drop(self, finished: list[bool]) -> list[int]:
         """Move the last live rows into the places of finished ones. Returns the old index of each row left."""

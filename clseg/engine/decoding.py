@@ -99,19 +99,37 @@ def _read(tokenizer: Tokenizer, written: Tensor) -> list[tuple[str, bool]]:
     texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return [(text, over or done) for (text, over), done in zip(map(first_sentence, texts), closed, strict=True)]
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #4dfda62d
+# %% ../../nbs/2_engine/08_decoding.ipynb #dba9b7a9
+def _next_logits(model: Model, new: Tensor, mask: Tensor, cache: RowCache) -> Tensor:
+    """Read the `new` tokens into the cache, and return the logits of the token after them."""
+    renamed = "cache" in inspect.signature(model.forward).parameters  # the argument's name varies by version
+    options = {"cache" if renamed else "past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
+    return model(input_ids=new, position_ids=positions, attention_mask=mask, **options).logits[:, -1].float()
+
+
+def _read_prompts(model: Model, prompts: list[list[int]], length: int) -> tuple[Tensor, RowCache]:
+    """Fill a cache. A CPU reads a few prompts at a time, since neighbours in length need almost no padding."""
+    cache = RowCache(length)
+    if model.device.type == "cuda":
+        return _next_logits(model, *_left_pad(prompts, model.device), cache), cache
+    groups = [_left_pad(prompts[start : start + 16], model.device) for start in range(0, len(prompts), 16)]
+    parts = [RowCache(ids.shape[1]) for ids, _ in groups]
+    logits = [_next_logits(model, ids, mask, part) for (ids, mask), part in zip(groups, parts, strict=True)]
+    cache.join(parts)
+    return torch.cat(logits), cache
+
+# %% ../../nbs/2_engine/08_decoding.ipynb #2d7c28c8
 def _write(model: Model, tokenizer: Tokenizer, prompts: list[list[int]], draws: Tensor, config: Decoding) -> list[str]:
     """Decode one batch with a key-value cache, dropping each row as it finishes."""
     seen, mask = _left_pad(prompts, model.device)
     width, rule = seen.shape[1], RULES[config.decoding]
     assert rule is not None
-    cache, rows, endings = RowCache(width + config.max_new_tokens), list(range(len(prompts))), [""] * len(prompts)
-    renamed = "cache" in inspect.signature(model.forward).parameters  # the argument's name varies by version
-    fixed = {"cache" if renamed else "past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+    logits, cache = _read_prompts(model, prompts, width + config.max_new_tokens)
+    rows, endings = list(range(len(prompts))), [""] * len(prompts)
     for step in range(config.max_new_tokens):
-        new = slice(-1 if step else 0, None)
-        inputs = {"input_ids": seen[:, new], "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new]}
-        logits = model(**inputs, **fixed, attention_mask=mask).logits[:, -1].float()
+        if step:
+            logits = _next_logits(model, seen[:, -1:], mask, cache)
         logits = openings(tokenizer, logits.shape[1], logits.device).constrain(logits, seen[:, width:])
         seen = torch.cat([seen, rule(logits, seen, draws[rows, step], config)[:, None]], 1)
         mask = torch.cat([mask, mask[:, -1:]], 1)

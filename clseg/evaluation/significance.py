@@ -54,8 +54,8 @@ def holm(differences: Sequence[Difference]) -> list[Difference]:
         corrected[index] = replace(differences[index], p_holm=floor)
     return corrected
 
-# %% ../../nbs/4_evaluation/05_significance.ipynb #b28b8d5c
-# Each measure's name in a report, and whether more of it is better (1) or worse (-1).
+# %% ../../nbs/4_evaluation/05_significance.ipynb #c5824729
+# Each measure's name in a report, and whether more of it is better (1), worse (-1) or neither (0).
 CONSISTENCY = {
     "cloze": ("Story Cloze accuracy", 1),
     "contradiction": ("contradiction rate", -1),
@@ -64,7 +64,7 @@ CONSISTENCY = {
 }
 OVERLAP = {"rouge1_f": ("ROUGE-1 F", 1), "rougeL_f": ("ROUGE-L F", 1), "meteor": ("METEOR", 1)}
 COSTS = {"gold_loss": ("gold-ending loss", -1)}
-MEASURES = CONSISTENCY | {"cloze_no_context": ("Story Cloze without context", 1)} | OVERLAP | COSTS
+MEASURES = CONSISTENCY | {"cloze_no_context": ("Story Cloze without context", 0)} | OVERLAP | COSTS
 
 # %% ../../nbs/4_evaluation/05_significance.ipynb #3de1cd7a
 def compare(scores: Mapping[str, Mapping[str, ArrayLike]]) -> list[Difference]:
