@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -22,7 +23,9 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="results are e
 def start(settings, out, **environment):
     command = [CLSEG, "run", *flags(settings), "--out", out]
     with open(f"{out}.log", "w") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment, preexec_fn=listen)
 
 
 def wait_until(condition, what):
