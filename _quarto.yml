@@ -51,7 +51,8 @@ format:
   html:
     theme: cosmo
     css: nbs/styles.css
-    toc: true
+    toc: false
     html-math-method: mathml
     grid:
-      body-width: 1000px
+      body-width: 1100px
+      margin-width: 0px
