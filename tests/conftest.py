@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 
 import clseg
 from clseg.experiment.bench import random_gpt2
+from clseg.method.scl import unlikelihood
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "data" / "sample"
@@ -81,3 +82,16 @@ def quick(tiny_models, tmp_path):
 
 def flags(settings):
     return [part for name, value in settings.items() for part in ("-p", name, str(value))]
+
+
+def breaking_objective(at_call):
+    """Equation 4, interrupted once as if by Ctrl-C, and a list that grows with each call."""
+    calls = []
+
+    def breaking(scores, alpha):
+        calls.append(1)
+        if len(calls) == at_call:
+            raise KeyboardInterrupt
+        return unlikelihood(scores, alpha)
+
+    return breaking, calls

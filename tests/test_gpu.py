@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from conftest import breaking_objective
 
 import clseg
 from clseg.engine.packing import encode
@@ -38,14 +39,7 @@ def test_packed_rows_match_the_oracle(medium):
 def test_training_resumes(medium, tmp_path):
     model, tokenizer, stories = medium
     options = {"epochs": 30, "checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0}
-    calls = []
-
-    def breaking(scores, alpha):
-        calls.append(1)
-        if len(calls) == 28:
-            raise KeyboardInterrupt
-        return unlikelihood(scores, alpha)
-
+    breaking, calls = breaking_objective(at_call=28)
     with pytest.raises(KeyboardInterrupt):
         clseg.train(copy.deepcopy(model), tokenizer, stories, objective=breaking, **options)
     resumed = clseg.train(copy.deepcopy(model), tokenizer, stories, objective=breaking, **options)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from conftest import breaking_objective
 from safetensors.torch import load_file
 
 import clseg
 from clseg.engine.models import load_classifier
 from clseg.engine.training import Training
-from clseg.method.scl import unlikelihood
 from clseg.method.sentiment import labeller, train_sentiment
 
 
@@ -38,14 +38,7 @@ def test_a_broken_run_resumes_to_the_same_weights(tiny, paired, tmp_path, lora_r
     options = {"epochs": 2, "schedule": "linear", "clip": 1.0, "lora_rank": lora_rank}
     unbroken, log = trained(tiny, paired, **options)
     options |= {"checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0}
-    calls = []
-
-    def breaking(scores, alpha):
-        calls.append(1)
-        if len(calls) == 5:
-            raise KeyboardInterrupt
-        return unlikelihood(scores, alpha)
-
+    breaking, calls = breaking_objective(at_call=5)
     with pytest.raises(KeyboardInterrupt):
         trained(tiny, paired, objective=breaking, **options)
     resumed, resumed_log = trained(tiny, paired, objective=breaking, **options)
