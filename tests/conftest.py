@@ -15,6 +15,7 @@ from clseg.method.scl import unlikelihood
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "data" / "sample"
+NLI = ["contradiction", "entailment"]
 CLSEG = str(Path(sys.executable).with_name("clseg"))
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -41,7 +42,7 @@ def save_tiny_models(folder):
     model, tokenizer = random_gpt2(corpus, n_embd=16, n_layer=2, n_head=2, n_positions=256, **shape)
     tokenizer.pad_token = tokenizer.eos_token
     models = {"gpt2": model}
-    for name, labels in {"sentiment": ["NEGATIVE", "POSITIVE"], "nli": ["contradiction", "entailment"]}.items():
+    for name, labels in {"sentiment": ["NEGATIVE", "POSITIVE"], "nli": NLI, "verifier": NLI[::-1]}.items():
         size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
         config = transformers.BertConfig(**size, **shape | {"initializer_range": 1.0}, id2label=dict(enumerate(labels)))
         torch.manual_seed(1)
@@ -70,6 +71,7 @@ def distilgpt2():
 
 def tiny_settings(models, cache):
     names = {"model": "gpt2", "sentiment_model": "sentiment", "nli_model": "nli"}
+    names |= {"verifier_model": "verifier", "embedding_model": "sentiment"}
     paths = {setting: str(models / name) for setting, name in names.items()}
     return paths | {"cache_dir": str(cache), "max_new_tokens": 6, "helper_epochs": 1, "lr": 1e-3}
 

@@ -12,7 +12,8 @@ from clseg.engine.packing import encode
 from clseg.engine.scoring import score_endings
 from clseg.engine.training import Stepper, Training
 from clseg.experiment.bench import random_gpt2
-from clseg.method.scl import story_loss, unlikelihood
+from clseg.method.scl import unlikelihood
+from clseg.method.teaching import story_loss
 
 GPU = torch.cuda.is_available()
 

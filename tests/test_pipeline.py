@@ -10,8 +10,9 @@ from conftest import SAMPLE
 
 import clseg
 from clseg.experiment.pipeline import Pipeline
+from clseg.experiment.pruning import entries, prune
 from clseg.experiment.runs import read_rows
-from clseg.experiment.settings import SETTINGS, MachineSettings, load_settings
+from clseg.experiment.settings import SETTINGS, HardSettings, MachineSettings, load_settings
 from clseg.experiment.steps import Experiment
 
 SCL = {"train gcl", "train clseg", "train so", "train cr", "train rs"}
@@ -36,6 +37,7 @@ EFFECTS = {
     "max_judged": (5, set(), {"judgements", "gold_likelihood"}),
     "max_pairs": (5, {"train counterfactual"} | CR, set()),
     "max_cloze": (5, FILTER, {"cloze"}),
+    "cloze_dev": (5, FILTER, set()),
     "systems": ("pt,so", set(), set()),
     "alpha": (0.5, SCL, set()),
     "model": (COPY, TRAINED, MEASURES),
@@ -78,7 +80,8 @@ def invalidated(before, after):
     return {s.name for s in fresh if s.kind not in MEASURES}, {s.kind for s in fresh if s.name.endswith(" pt")}
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+# Those that describe the system `hard` have a table of their own, in test_hard.py.
+@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in vars(HardSettings())])
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
     value, method, measures = EFFECTS[name]
     if value is COPY:
@@ -138,10 +141,10 @@ def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, ca
         Experiment("sample", first.path, **quick, alpha=0.5)
     alive = Experiment("sample", first.path, **quick)
     store = alive.pipeline.store
-    assert store.prune(days=1) == [] and store.prune(days=0)
-    assert {entry["key"] for entry in store.entries()} == set(alive.pipeline.stages)
+    assert prune(store, days=1) == [] and prune(store, days=0)
+    assert {entry["key"] for entry in entries(store)} == set(alive.pipeline.stages)
     alive.report()
-    assert store.prune(days=0) and store.entries() == []
+    assert prune(store, days=0) and entries(store) == []
     assert clseg.load_model(first.path / "models" / "so")
 
 

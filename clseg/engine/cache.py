@@ -33,7 +33,7 @@ class _Layer(DynamicLayer):
         self.keys, self.values = keys, values = tuple(space[:rows, :, : self.used] for space in self.space)
         return keys, values
 
-# %% ../../nbs/2_engine/07_cache.ipynb #840f86a0
+# %% ../../nbs/2_engine/07_cache.ipynb #e683dfe2
 class RowCache(Cache):
     """A key-value cache for up to `length` positions, from which finished rows can be dropped cheaply."""
 
@@ -41,13 +41,13 @@ class RowCache(Cache):
         make_layer: Any = lambda: _Layer(length)  # noqa: E731
         super().__init__(layer_class_to_replicate=make_layer)
 
-    def join(self, parts: Sequence[Any]) -> None:
-        """Fill this empty cache with the rows of others, padding the shorter ones on the left."""
+    def join(self, parts: Sequence[Any], rows: list[int] | slice = slice(None)) -> None:
+        """Fill this empty cache with these rows of others, padding the shorter ones on the left."""
         for index, layers in enumerate(zip(*(part.layers for part in parts), strict=True)):
             width = max(layer.used for layer in layers)
             keys = torch.cat([pad(layer.keys, (0, 0, width - layer.used, 0)) for layer in layers])
             values = torch.cat([pad(layer.values, (0, 0, width - layer.used, 0)) for layer in layers])
-            self.update(keys, values, index)
+            self.update(keys[rows], values[rows], index)
 
     def drop(self, finished: list[bool]) -> list[int]:
         """Move the last live rows into the places of finished ones. Returns the old index of each row left."""

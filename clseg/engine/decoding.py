@@ -99,7 +99,7 @@ def _read(tokenizer: Tokenizer, written: Tensor) -> list[tuple[str, bool]]:
     texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return [(text, over or done) for (text, over), done in zip(map(first_sentence, texts), closed, strict=True)]
 
-# %% ../../nbs/2_engine/08_decoding.ipynb #dba9b7a9
+# %% ../../nbs/2_engine/08_decoding.ipynb #3fa23072
 def _next_logits(model: Model, new: Tensor, mask: Tensor, cache: RowCache) -> Tensor:
     """Read the `new` tokens into the cache, and return the logits of the token after them."""
     renamed = "cache" in inspect.signature(model.forward).parameters  # the argument's name varies by version
@@ -109,15 +109,17 @@ def _next_logits(model: Model, new: Tensor, mask: Tensor, cache: RowCache) -> Te
 
 
 def _read_prompts(model: Model, prompts: list[list[int]], length: int) -> tuple[Tensor, RowCache]:
-    """Fill a cache. A CPU reads a few prompts at a time, since neighbours in length need almost no padding."""
+    """Fill a cache. A CPU reads each distinct prompt once, among a few of like length, which need little padding."""
     cache = RowCache(length)
     if model.device.type == "cuda":
         return _next_logits(model, *_left_pad(prompts, model.device), cache), cache
-    groups = [_left_pad(prompts[start : start + 16], model.device) for start in range(0, len(prompts), 16)]
+    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    unique, rows = [list(prompt) for prompt in places], [places[tuple(prompt)] for prompt in prompts]
+    groups = [_left_pad(unique[start : start + 16], model.device) for start in range(0, len(unique), 16)]
     parts = [RowCache(ids.shape[1]) for ids, _ in groups]
     logits = [_next_logits(model, ids, mask, part) for (ids, mask), part in zip(groups, parts, strict=True)]
-    cache.join(parts)
-    return torch.cat(logits), cache
+    cache.join(parts, rows if len(unique) < len(prompts) else slice(None))
+    return torch.cat(logits)[rows], cache
 
 # %% ../../nbs/2_engine/08_decoding.ipynb #2d7c28c8
 def _write(model: Model, tokenizer: Tokenizer, prompts: list[list[int]], draws: Tensor, config: Decoding) -> list[str]:

@@ -117,7 +117,7 @@ def reach(model: Model) -> int:
     limits = (getattr(model.config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
     return min([window(model), *(limit for limit in limits if limit)])
 
-# %% ../../nbs/2_engine/03_scoring.ipynb #51dc33f2
+# %% ../../nbs/2_engine/03_scoring.ipynb #5c4103c1
 @dataclass(frozen=True)
 class Scores:
     """What a model makes of a batch. Each field is [stories, endings, tokens]; ending 0 is the gold one."""
@@ -125,6 +125,7 @@ class Scores:
     log_odds: Tensor
     tokens: Tensor
     mask: Tensor
+    reference: Tensor | None = None  # [stories, endings]: a fixed model's summed log p, where training was given it
 
     @property
     def log_p(self) -> Tensor:

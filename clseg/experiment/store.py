@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Stage', 'Store']
 
-# %% ../../nbs/5_experiment/02_store.ipynb #8e7b1fc5
+# %% ../../nbs/5_experiment/02_store.ipynb #9fb66cdb
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +37,7 @@ class Stage:
         inputs = {role: stage.key for role, stage in self.inputs.items()}
         return f"{self.kind}-{digest(self.version, self.facts, inputs)[:20]}"
 
-# %% ../../nbs/5_experiment/02_store.ipynb #c46af5cb
+# %% ../../nbs/5_experiment/02_store.ipynb #fcde7583
 class Store:
     """A cache of finished stages. Work happens in `partial/KEY`, and one rename moves it to `done/KEY`."""
 
@@ -59,14 +58,15 @@ class Store:
         """What a finished stage was made from, and how long it took."""
         return read_versioned(self.folder(stage) / "stage.json")
 
-    def _lock(self, name: str) -> FileLock:
+    def lock(self, name: str) -> FileLock:
+        """A lock that every run on this cache shares."""
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         return FileLock(self.root / "locks" / name)
 
     def build(self, stage: Stage, make: Callable[[Path], None]) -> Path:
         """Run `make` unless the stage is finished. A second run that wants it waits, then finds it done."""
         if not self.has(stage):
-            lock = self._lock(stage.key)
+            lock = self.lock(stage.key)
             try:
                 lock.acquire(timeout=0)
             except Timeout:
@@ -98,45 +98,3 @@ class Store:
         shutil.rmtree(work / "resume")
         (self.root / "done").mkdir(exist_ok=True)
         work.rename(self.folder(stage))
-
-    @contextmanager
-    def in_use(self, run: str, keys: list[str]) -> Iterator[None]:
-        """Protect these stages from pruning while a run is alive, and mark them as used today."""
-        claim = self.root / "claims" / f"{run}.json"
-        with self._lock(run):
-            with self._lock("prune"):
-                write_json(claim, {"format": FORMAT, "keys": keys})
-                for key in keys:
-                    if (self.root / "done" / key).is_dir():
-                        (self.root / "done" / key).touch()
-            yield
-
-    def entries(self) -> list[dict[str, Any]]:
-        """Every stage in the cache, finished or not, with its size and the days since it was used."""
-        rows = []
-        for folder in sorted([*self.root.glob("done/*"), *self.root.glob("partial/*")]):
-            done = folder.parent.name == "done"
-            name = read_versioned(folder / "stage.json")["name"] if done else ""
-            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            days = (time.time() - folder.stat().st_mtime) / 86400
-            rows.append({"key": folder.name, "name": name, "state": folder.parent.name, "bytes": size, "days": days})
-        return rows
-
-    def prune(self, days: float) -> list[dict[str, Any]]:
-        """Delete the stages unused for `days`, except those that a live run needs. Returns what went."""
-        with self._lock("prune"):
-            needed = set()
-            for claim in self.root.glob("claims/*.json"):
-                try:
-                    with self._lock(claim.stem).acquire(timeout=0):
-                        claim.unlink()
-                except Timeout:
-                    needed.update(read_versioned(claim)["keys"])
-            old = [entry for entry in self.entries() if entry["days"] >= days and entry["key"] not in needed]
-            trash = self.root / "trash"
-            shutil.rmtree(trash, ignore_errors=True)
-            trash.mkdir()
-            for entry in old:  # rename first, so that a half-deleted stage never looks finished
-                (self.root / entry["state"] / entry["key"]).rename(trash / f"{entry['state']}-{entry['key']}")
-            shutil.rmtree(trash)
-            return old

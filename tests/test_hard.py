@@ -1,0 +1,180 @@
+"""Harder negatives: borrowing, candidates, the system `hard` and its cache keys, with tiny models."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import SAMPLE
+
+import clseg
+from clseg.experiment.cli import main
+from clseg.experiment.data import Data
+from clseg.experiment.pipeline import Pipeline, in_order
+from clseg.experiment.runs import read_rows
+from clseg.experiment.search import screen
+from clseg.experiment.settings import HardSettings, load_settings
+from clseg.experiment.steps import Experiment
+from clseg.method.borrowing import opposite_story, other_story, similar_story
+from clseg.method.candidates import copies
+
+CAST = [
+    clseg.Story("a", ("Ann ran. She won.",), "Ann was glad."),
+    clseg.Story("b", ("Bea ran. She fell.",), "Bea's knee hurt."),
+    clseg.Story("c", ("Cat swam. She dived.",), "Cat was glad of her Catalan coach."),
+    clseg.Story("d", ("Dan ran. He won.",), "Dan was glad."),
+]
+
+
+def embedder(texts):
+    return torch.tensor([[float("ran" in text), float("won" in text), float("swam" in text)] for text in texts])
+
+
+def texts_for(negatives, story_id):
+    return [negative.text for negative in negatives if negative.id == story_id]
+
+
+def test_borrowing_follows_similarity_person_and_sentiment():
+    def sentiment(texts):
+        return [int("glad" in text) for text in texts]
+
+    assert texts_for(similar_story(CAST, embedder, rename=False), "a") == ["Dan was glad."]
+    assert texts_for(similar_story(CAST, embedder, 5), "a") == [
+        "Ann's knee hurt.",
+        "Ann was glad of her Catalan coach.",
+    ]
+    assert texts_for(similar_story(CAST, embedder), "d") == ["Dan was glad."]  # alone of his kind, so from anyone
+    assert texts_for(opposite_story(CAST, embedder, sentiment, 5), "c") == ["Cat's knee hurt."]
+    assert opposite_story(CAST, embedder, lambda texts: [1] * len(texts)) == other_story(CAST[:1], seed=0) == []
+
+
+def test_a_story_never_borrows_its_own_ending(stories):
+    found = other_story(stories, seed=0, candidates=3, rename=False)
+    assert len({(negative.id, negative.source) for negative in found}) == 3 * len(stories)
+    assert all(negative.source != f"story {negative.id}" for negative in found)
+    assert found != other_story(stories, seed=1, candidates=3, rename=False)
+
+
+def test_copies_that_share_a_prompt_are_written_as_if_alone(tiny, stories):
+    drawn, options = copies(stories[:3], 3), {"decoding": "nucleus", "max_new_tokens": 8}
+    together = clseg.generate(*tiny, drawn, **options)
+    assert together == clseg.generate(*tiny, drawn, decode_batch=1, **options) and len(set(together)) == 9
+
+
+RECIPE = {"systems": "hard,dpo", "hard_negatives": "rs,similar", "candidates": 2, "filters": "rs:unverified"}
+RECIPE |= {"hard_objective": "ranking", "keep": 1, "hardest": False, "contrast": "", "alpha": 1}
+TRAIN, COPY = {"train hard"}, object()
+VERIFIED = {"filter hard_rs: unverified", "negatives hard_rs"} | TRAIN
+RS, SIMILAR = {"candidates rs"} | VERIFIED, {"candidates similar", "negatives hard_similar"} | TRAIN
+KEPT = {"negatives hard_rs", "negatives hard_similar"} | TRAIN
+EFFECTS = {
+    "hard_negatives": ("rs", TRAIN),
+    "hard_objective": ("unlikelihood", TRAIN),
+    "sharpness": (9, TRAIN),
+    "dpo_beta": (9, {"train dpo"}),
+    "candidates": (3, RS | SIMILAR),
+    "candidate_decoding": ("authors", RS),
+    "rename": (False, SIMILAR),
+    "filters": ("rs:unverified,rs:near_gold", {"filter hard_rs: near_gold"} | VERIFIED),
+    "keep": (2, KEPT),
+    "hardest": (True, KEPT),
+    "rounds": (2, VERIFIED | KEPT),
+    "contrast": ("similar", TRAIN),
+    "verifier_model": (COPY, VERIFIED),
+    "embedding_model": (COPY, SIMILAR),
+}
+
+
+@pytest.mark.parametrize("name", vars(HardSettings()))
+def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
+    value, expected = EFFECTS[name]
+    if value is COPY:
+        value = shutil.copytree(quick[name], tmp_path / "copy")
+        (value / "notes.json").write_text("{}")
+    old, new = (Pipeline(load_settings("sample", **quick | RECIPE | extra)) for extra in ({}, {name: value}))
+    fresh = [stage for key, stage in in_order(new.models).items() if key not in old.stages]
+    assert {re.sub(r"-round[^:]*", "", stage.name) for stage in fresh} == expected
+
+
+def test_every_option_at_once_reaches_the_report(quick, tmp_path):
+    recipe = RECIPE | {"hard_negatives": "rs,sampled,other,opposite", "candidates": 3, "keep": 2, "hardest": True}
+    recipe |= {"filters": "duplicates,near_gold,own_ending,unflipped,sampled:unverified", "rounds": 2, "contrast": "so"}
+    Experiment("sample", tmp_path / "run", **quick | recipe).report()
+    run = clseg.Run(tmp_path / "run")
+    counts, rows = run.metrics["filters"], read_rows(run.path / "negatives.jsonl")
+    assert counts["hard_rs"]["candidates"] == 3 * 48 and "not unverified" not in counts["hard_rs"]
+    for kind, row in counts.items():
+        assert list(row.values()) == sorted(row.values(), reverse=True)
+        each = Counter(negative["id"] for negative in rows if negative["kind"] == kind)
+        assert each.total() == row["kept"] and max(each.values(), default=0) <= 2
+    losses = json.loads((run.path / "losses.json").read_text())["systems"]
+    assert len(losses["hard"]) == len(losses["control"]) == len(losses["dpo"])
+    assert losses["dpo"][0]["dpo"] == pytest.approx(0.6931, abs=1e-3) and losses["hard"][0]["ranking"] > 0
+    assert "What the filters kept" in (run.path / "report.html").read_text()
+    assert '"hard_objective": "ranking"' in (run.path / "models" / "hard" / "README.md").read_text()
+    assert {quick["verifier_model"], quick["embedding_model"]} <= set(run.manifest["revisions"])
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({"hard_negatives": "simlar"}, "did you mean 'similar'"),
+        ({"hard_objective": "rank"}, "did you mean 'ranking'"),
+        ({"filters": "duplicate"}, "did you mean 'duplicates'"),
+        ({"filters": "sr:duplicates"}, "unknown kind of negative 'sr'"),
+        ({"contrast": "gcl"}, "alters the context"),
+        ({"contrast": "so", "hard_objective": "dpo"}, "cannot be combined"),
+        ({"verifier_model": "nli"}, "the judge would score its own choices"),
+    ],
+)
+def test_a_bad_recipe_is_refused_before_anything_runs(quick, changes, cause):
+    changes = {name: quick["nli_model"] if value == "nli" else value for name, value in changes.items()}
+    with pytest.raises(clseg.InputError, match=cause):
+        Pipeline(load_settings("sample", **quick | RECIPE | changes))
+
+
+def test_held_out_cloze_stories_reach_no_training(tmp_path):
+    folder = shutil.copytree(SAMPLE, tmp_path / "data")
+    settings = load_settings("sample", data_dir=folder, cloze_dev=5, eval_split="val")
+    held = Data(settings).cloze_scored
+    with (folder / "timetravel_train.jsonl").open("a") as file:
+        first, second, *_ = held[0].context
+        print(json.dumps({"story_id": "leak", "premise": first, "initial": second, "counterfactual": "No."}), file=file)
+    data, everything = Data(settings), clseg.read_stories(folder / "sct_1.0_val.csv")
+    assert len(held) == 5 and sorted(s.id for s in held + data.cloze_train) == sorted(s.id for s in everything)
+    assert len(data.pairs) == len(Data(replace(settings, cloze_dev=0)).pairs) - 1
+    assert not {*held} & {*Data(replace(settings, eval_split="test")).cloze_scored}
+
+
+def test_a_search_compares_each_recipe_with_its_control(quick):
+    recipes = {"nothing": {"alpha": 0}, "borrowed": {"alpha": 50}}
+    shared = {"systems": "hard", "hard_negatives": "other", "filters": "", "cloze_dev": 8, "eval_split": "val"}
+    table = screen(recipes, "sample", **quick | shared)
+    assert [float(rise) == 0 for rise in table["gold loss, rise"]] == [True, False]
+
+
+def test_a_plugin_keeps_names_that_became_built_in(quick, tmp_path):
+    (tmp_path / "old.py").write_text(
+        "from clseg import Negative, System\n"
+        "NEGATIVES = {'similar': lambda stories: [Negative(s.id, 'Mine.') for s in stories]}\n"
+        "OBJECTIVES = {'dpo': lambda scores, alpha, sharpness=0: {'mine': sharpness * scores.log_p[:, 0, 0]}}\n"
+        "SYSTEMS = {'hard': System(('similar',), 'dpo')}\n"
+    )
+    pipeline = Pipeline(load_settings("sample", **quick, plugin=tmp_path / "old.py", systems="hard"))
+    pipeline.build(pipeline.models[:1])
+    assert pipeline.plan.result(pipeline.models[0])[0] == {"mine": 0}
+    assert pipeline.plan.result(pipeline.negatives["similar"])[0]["text"] == "Mine."
+
+
+def test_generate_returns_the_best_of_several(quick, capsys):
+    command = ["generate", quick["model"], str(SAMPLE / "roc_val.csv"), "-p", "max_new_tokens", "6"]
+    command += ["-p", "decoding", "nucleus"]
+    written = []
+    for extra in [], ["--best-of", "6", "--verifier", quick["verifier_model"]]:
+        assert main([*command, *extra]) == 0
+        written.append([json.loads(line) for line in capsys.readouterr().out.splitlines()])
+    assert [row["id"] for row in written[0]] == [row["id"] for row in written[1]] and written[0] != written[1]
+    assert main([*command, "--best-of", "0"]) == 2
