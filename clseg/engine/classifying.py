@@ -38,14 +38,19 @@ def _read(
             picked.append(pick(model(**batch), batch["attention_mask"]))
     return torch.cat(picked)[torch.tensor(order).argsort()]
 
-# %% ../../nbs/2_engine/10_classifying.ipynb #893e204a
+# %% ../../nbs/2_engine/10_classifying.ipynb #88dbb183
 def classify(
     model: Model, tokenizer: Tokenizer, texts: Sequence[str], seconds: Sequence[str] | None = None, name: str = ""
 ) -> list[int]:
     """The likeliest class of each text, or of each pair of texts."""
     if not texts:
         return []
-    return _read(model, tokenizer, texts, seconds, name, lambda output, mask: output.logits.argmax(1)).tolist()
+    asked = list(zip(texts, texts if seconds is None else seconds, strict=True))
+    unique = list(dict.fromkeys(asked))  # a story's candidates repeat its context, and often each other
+    firsts, others = [first for first, _ in unique], None if seconds is None else [second for _, second in unique]
+    found = _read(model, tokenizer, firsts, others, name, lambda output, mask: output.logits.argmax(1))
+    labels = dict(zip(unique, found.tolist(), strict=True))
+    return [labels[pair] for pair in asked]
 
 # %% ../../nbs/2_engine/10_classifying.ipynb #42b15ba7
 def contradiction_label(config: Model) -> int:

@@ -65,7 +65,7 @@ def filters_for(plan: Plan, kind: str) -> list[str]:
     """The filters that apply to one kind, in the order they run in."""
     return [name for name in FILTERS if {name, f"{kind}:{name}"} & {*plan.settings.filters}]
 
-# %% ../../nbs/5_experiment/08_hard.ipynb #3f5abbd8
+# %% ../../nbs/5_experiment/08_hard.ipynb #ebafc901
 def _check(plan: Plan) -> None:
     settings, known = plan.settings, plan.catalogue
     for kind in {*settings.hard_negatives, settings.contrast} - {"", *known.negatives}:
@@ -76,7 +76,9 @@ def _check(plan: Plan) -> None:
         raise unknown("filter", name, FILTERS)
     for kind in {entry.rpartition(":")[0] for entry in settings.filters} - {"", *known.negatives}:
         raise unknown("kind of negative", kind, known.negatives)
-    if settings.contrast in {"gcl", "own", "rs", "sampled"}:
+    if "rg" in settings.hard_negatives and not settings.rs_tag:
+        raise InputError("'rg' negatives ask the reversed model by its tag, so they need rs_tag")
+    if settings.contrast in {"gcl", "own", "rs", "rg", "sampled"}:
         raise InputError(
             f"contrast needs a kind that alters the context's events, which '{settings.contrast}' does not"
         )

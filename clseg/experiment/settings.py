@@ -70,13 +70,13 @@ class MethodSettings:
     filter_negatives: bool = _setting(True, "Do not train on negatives that are empty or equal to the gold ending.")
     plugin: str = _setting("", "A Python file with your own negatives, objectives and systems.")
 
-# %% ../../nbs/5_experiment/01_settings.ipynb #a11720b8
+# %% ../../nbs/5_experiment/01_settings.ipynb #4e230783
 @dataclass(frozen=True, kw_only=True)
 class HardSettings:
     """Beyond the paper (all but `dpo_beta` describe the system `hard`)"""
 
     hard_negatives: tuple[str, ...] = _setting(
-        (), "Its kinds of negative: so, cr, rs, gcl, own, sampled, other, similar, opposite or a plugin's."
+        (), "Its kinds of negative: so, cr, rs, gcl, own, rg, sampled, other, similar, opposite or a plugin's."
     )
     hard_objective: str = _setting("ranking", "unlikelihood, masked_unlikelihood, ranking, dpo or a plugin's.")
     sharpness: float = _setting(2.0, "How steeply `ranking` punishes a negative that nears the gold ending.", above=0)
