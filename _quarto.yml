@@ -39,6 +39,8 @@ website:
         contents:
           - nbs/manual/results.qmd
           - nbs/manual/reproduces.qmd
+          - nbs/manual/recommended.qmd
+          - nbs/manual/search.qmd
           - nbs/manual/speed.qmd
           - nbs/manual/running.qmd
           - nbs/manual/settings.ipynb

@@ -111,9 +111,9 @@ def bench_memory(arena: Arena) -> list[Comparison]:
     theirs, _ = profile(partial(steps["plain transformers"], stories))
     ours, arena.profiles["SCL step"] = profile(partial(steps["clseg"], stories))
     stepper = steps["clseg"].args[0]
-    stepper.config = Training(micro_tokens=512)
+    stepper.config = Training(micro_tokens=384)
     lean, _ = profile(partial(steps["clseg"], stories))
-    works = {"peak memory, batch 32": ours, "the same, micro_tokens 512": lean}
+    works = {"peak memory, batch 32": ours, "the same, micro_tokens 384": lean}
     return [Comparison(work, "plain transformers", "GB", [peak], [theirs]) for work, peak in works.items()]
 
 # %% ../../nbs/5_experiment/24_bench.ipynb #e44ca4d6

@@ -74,8 +74,10 @@ def negatives(
         return several(make, stories, draws) if draws > 1 else make(stories)
 
     code = plan.catalogue.code_of(function)
-    facts = {"kind": kind, "code": code, "stories": digest(stories) if code or kind == "own" else content(stories)}
-    facts |= values | decoding | ({"draws": draws} if draws > 1 else {})
+    read = digest(stories) if code or kind == "own" else content(stories)
+    facts = {"kind": kind, "code": code, "stories": read, **values, **decoding} | (
+        {"draws": draws} if draws > 1 else {}
+    )
     return plan.stage(f"negatives {kind}", "negatives", compute, facts, written, **sources)
 
 # %% ../../nbs/5_experiment/07_contrasts.ipynb #0e2662a1

@@ -48,7 +48,7 @@ def _kept(plan: Plan, label: str, before: Stage, stories: list[Story], model: So
     def compute(folder: Path) -> Any:
         by_id, scorer = {story.id: story for story in stories}, None
         if sources:
-            options = {"name": "choosing the hardest", "micro_tokens": plan.settings.micro_tokens}
+            options: dict[str, Any] = {"name": "choosing the hardest", "micro_tokens": plan.settings.micro_tokens}
             scorer = partial(log_likelihoods, *load_model(plan.path(model)), **options)
         return keep_some([n for n in read_negatives(plan, before) if n.id in by_id], by_id, keep, scorer)
 

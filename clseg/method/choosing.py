@@ -22,7 +22,8 @@ def best_endings(
 ) -> list[str]:
     """Of the usual ending and `count - 1` samples, the likeliest a token that the verifier passes, if it passes any."""
     usual = generate(model, tokenizer, stories, **options)
-    samples = iter(generate(model, tokenizer, copies(stories, count - 1), **options | {"decoding": "nucleus"}))
+    options["decoding"] = "nucleus"
+    samples = iter(generate(model, tokenizer, copies(stories, count - 1), **options))
     texts = [list(dict.fromkeys([first, *(next(samples) for _ in range(count - 1))])) for first in usual]
     offers = [
         replace(story, ending=first, negatives={str(n): text for n, text in enumerate(others)})
