@@ -76,9 +76,7 @@ def _check(plan: Plan) -> None:
         raise unknown("filter", name, FILTERS)
     for kind in {entry.rpartition(":")[0] for entry in settings.filters} - {"", *known.negatives}:
         raise unknown("kind of negative", kind, known.negatives)
-    if "rg" in settings.hard_negatives and not settings.rs_tag:
-        raise InputError("'rg' negatives ask the reversed model by its tag, so they need rs_tag")
-    if settings.contrast in {"gcl", "own", "rs", "rg", "sampled"}:
+    if settings.contrast in {"gcl", "own", "rs", "sampled"}:
         raise InputError(
             f"contrast needs a kind that alters the context's events, which '{settings.contrast}' does not"
         )

@@ -76,7 +76,7 @@ class HardSettings:
     """Beyond the paper (all but `dpo_beta` describe the system `hard`)"""
 
     hard_negatives: tuple[str, ...] = _setting(
-        (), "Its kinds of negative: so, cr, rs, gcl, own, rg, sampled, other, similar, opposite or a plugin's."
+        ("rs",), "Its kinds of negative: so, cr, rs, gcl, own, sampled, other, similar, opposite or a plugin's."
     )
     hard_objective: str = _setting("ranking", "unlikelihood, masked_unlikelihood, ranking, dpo or a plugin's.")
     sharpness: float = _setting(2.0, "How steeply `ranking` punishes a negative that nears the gold ending.", above=0)

@@ -6,7 +6,7 @@
 __all__ = ['NEGATIVES', 'SYSTEMS', 'HARD', 'READY', 'COPIES', 'RESERVED', 'load_helper', 'sample_negatives', 'System',
            'Catalogue', 'load_catalogue']
 
-# %% ../../nbs/3_method/10_systems.ipynb #297d7379
+# %% ../../nbs/3_method/10_systems.ipynb #68339d50
 import hashlib
 import inspect
 import runpy
@@ -21,21 +21,20 @@ from ..engine.classifying import contradicts, embed
 from ..engine.decoding import generate
 from ..engine.models import load_classifier, load_encoder, load_model
 from .borrowing import opposite_story, other_story, similar_story
-from .candidates import reverse_gold, sampled
+from .candidates import sampled
 from .negatives import Negative, counterfactual_rewriting, generic, own, reverse_sentiment, shuffled_order
 from .objectives import OBJECTIVES
 from .scl import Objective
 from .sentiment import labeller
 from ..stories.story import Story
 
-# %% ../../nbs/3_method/10_systems.ipynb #0b8b83fe
+# %% ../../nbs/3_method/10_systems.ipynb #3ad869ae
 NEGATIVES: dict[str, Callable[..., list[Negative]]] = {
     "so": shuffled_order,
     "cr": counterfactual_rewriting,
     "rs": reverse_sentiment,
     "gcl": generic,
     "own": own,
-    "rg": reverse_gold,
     "sampled": sampled,
     "other": other_story,
     "similar": similar_story,
@@ -53,11 +52,11 @@ def load_helper(role: str, path: str | Path, name: str = "") -> Any:
         partial(embed, *load_encoder(path), name=name) if role == "embedder" else partial(generate, *load_model(path))
     )
 
-# %% ../../nbs/3_method/10_systems.ipynb #32cb3723
+# %% ../../nbs/3_method/10_systems.ipynb #40e49cf3
 def sample_negatives(stories: Sequence[Story], kind: str, seed: int = 0, **helpers: str | Path) -> list[Negative]:
     """Make negatives of one kind, decoding greedily. Each helper that it needs is given as a hub id or a folder.
 
-    `so` needs `base`; `cr` needs `base` and `counterfactual`; `rs` and `rg` need `reverser` and `sentiment`;
+    `so` needs `base`; `cr` needs `base` and `counterfactual`; `rs` needs `reverser` and `sentiment`;
     `similar` needs `embedder`; `opposite` needs `embedder` and `sentiment`; `gcl` and `other` need none.
     """
     if kind not in NEGATIVES:
