@@ -24,6 +24,7 @@ from ..basics import FORMAT, InputError, notice, write_jsonl
 from ..engine.decoding import generate
 from ..engine.models import Model, Tokenizer, fuse_gelu, keep_freed_memory, load_model, processes, window
 from ..engine.packing import Encoded, encode, pack
+from ..engine.products import product
 from ..engine.training import Stepper, Training, batches, micro_batches
 from . import rivals
 from .folder import hardware
@@ -95,7 +96,7 @@ def bench_train(arena: Arena) -> list[Comparison]:
     jobs = {name: partial(step, stories) for name, step in _scl_steps(arena).items()}
     size, dtype = (8192, torch.bfloat16) if model.device.type == "cuda" else (2048, torch.float32)
     square = torch.randn(size, size, device=model.device, dtype=dtype)
-    seconds = interleave(jobs | {"matmul": lambda: [square @ square for _ in range(8)]}, arena.repeats)
+    seconds = interleave(jobs | {"matmul": lambda: [product(square, square) for _ in range(8)]}, arena.repeats)
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     head = model.get_output_embeddings().weight
     body = sum(w.numel() for w in model.parameters() if w.dim() == 2 and id(w) not in {*tables, id(head)})

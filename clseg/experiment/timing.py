@@ -58,8 +58,10 @@ def profile(job: Callable[[], Any]) -> tuple[float, dict[str, float]]:
         recorded: Any = profiler.profiler
         changes = sorted((e.start_ns(), e.nbytes()) for e in recorded.kineto_results.events() if e.name() == "[memory]")
         peak = int(torch.tensor([change for _, change in changes]).cumsum(0).max())
-    operations = [event for event in profiler.key_averages() if event.key.startswith("aten::")]
-    times = {e.key[6:]: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in operations}
+    operations = [event for event in profiler.key_averages() if event.key.startswith(("aten::", "mkldnn::"))]
+    times = {
+        e.key.partition("::")[2]: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in operations
+    }
     top = sorted(times, key=lambda name: -times[name])[:8]
     return peak / 1e9, {name: round(100 * times[name] / sum(times.values()), 1) for name in top}
 
