@@ -6,6 +6,7 @@
 __all__ = ['OneDnn', 'product', 'fast_products']
 
 # %% ../../nbs/2_engine/01_products.ipynb #44ca8199
+import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -19,6 +20,10 @@ from torch.overrides import TorchFunctionMode
 def _onednn_is_faster() -> bool:
     cpu = getattr(torch.cpu, "get_capabilities", dict)()
     suited = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+    if suited:
+        # Kernels kept for old shapes fragment the heap: with the default of 1,024, a run's memory triples.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
     return suited and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
