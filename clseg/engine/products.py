@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 # %% ../../nbs/2_engine/01_products.ipynb #d66bae33
 @cache
 def _onednn_is_faster() -> bool:
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     suited = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
     if suited:
         # Kernels kept for old shapes fragment the heap: with the default of 1,024, a run's memory triples.
@@ -32,7 +32,8 @@ def _worth_it(left: Tensor, right: Tensor) -> bool:
     plain = all(
         t.is_cpu and t.dtype == torch.float32 and type(t) in (Tensor, torch.nn.Parameter) for t in (left, right)
     )
-    usable = plain and _onednn_is_faster() and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    allowed = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    usable = plain and allowed and _onednn_is_faster()
     return usable and right.dim() == 2 and right.numel() >= 2**14 and left.numel() > 0
 
 # %% ../../nbs/2_engine/01_products.ipynb #1c12a517
