@@ -43,28 +43,64 @@ def test_batched_endings_are_those_written_alone(distilgpt2, stories, rule):
         assert batched == authors_endings(*distilgpt2, mixed, 12)  # which uses no cache
 
 
-@pytest.mark.parametrize(
-    "ending", ["She met Mr. Lee.", "It cost $3.50 in all.", 'He said, "Go home."', '"Stop!" he said.']
-)
-def test_an_ending_is_cut_after_its_first_sentence_only(distilgpt2, ending):
-    tokenizer = distilgpt2[1]
+def written(tokenizer, script, **options):
+    """The ending of a model that writes `script`, token by token."""
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1))
-    script = tokenizer.encode(f" {ending} Then more happened. And more.")
-    clseg.generate(model, tokenizer, [CAKE], max_new_tokens=1)  # the probe of the model runs before the script starts
-    model.lm_head.register_forward_hook(lambda m, i, logits: logits.index_fill(-1, torch.tensor(script.pop(0)), 99.0))
-    assert clseg.generate(model, tokenizer, [CAKE]) == [ending]
+    assert can_pack(model)  # the probe runs before the script starts
+    tokens = [*tokenizer.encode(script), tokenizer.eos_token_id]
+    model.lm_head.register_forward_hook(lambda m, i, logits: logits.index_fill(-1, torch.tensor(tokens.pop(0)), 99.0))
+    return clseg.generate(model, tokenizer, [CAKE], **options)[0]
+
+
+@pytest.mark.parametrize("after", ["I", "Then more happened. And more."])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "She met Mr. Lee.",
+        "It cost $3.50 in all.",
+        'He said, "Go home."',
+        '"Stop!" he said.',
+        '"Why?" Tom asked.',
+        "“It is gone. It is lost,” he said.",
+        "I was so upset that I cried.",
+        "She gave the boys' dog to me.",
+        "He was 6'2\" by then.",
+        "He joined the U.S. Army.",
+    ],
+)
+def test_an_ending_is_cut_after_its_first_sentence_only(distilgpt2, ending, after):
+    assert written(distilgpt2[1], f" {ending} {after}") == ending
+
+
+@pytest.mark.parametrize(
+    "stop, ending", [("sentence", "No."), ("line", "No. Not now."), ("eos", "No. Not now.\nLater.")]
+)
+def test_each_stop_rule(distilgpt2, stop, ending):
+    assert written(distilgpt2[1], " No. Not now.\nLater.<|endoftext|> Never.", stop=stop) == ending
+
+
+def test_long_gold_endings_get_a_warning_that_names_the_setting(tiny, recwarn):
+    stories = [clseg.Story("two", ("It rained.",), "We ran. We got wet.")]
+    clseg.generate(*tiny, stories, max_new_tokens=2, stop="eos")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="the setting stop"):
+        clseg.generate(*tiny, stories, max_new_tokens=2)
 
 
 @pytest.mark.filterwarnings("ignore:.*plain path")
-@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "capped", "mamba"])
 def test_other_families_decode_as_they_do_without_a_cache(tiny, stories, family):
     tokenizer = tiny[1]
     size = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.5}
-    llama = transformers.LlamaConfig(**size, num_attention_heads=4, num_key_value_heads=2, intermediate_size=16)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 16}
+    configs = {
+        "llama": transformers.LlamaConfig(**size, **heads),
+        "capped": transformers.Gemma2Config(**size, **heads, head_dim=4),
+        "mamba": transformers.MambaConfig(**size),
+    }
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        llama if family == "llama" else transformers.MambaConfig(**size)
-    )
+    model = transformers.AutoModelForCausalLM.from_config(configs[family])
+    assert can_pack(model) == (family != "mamba")
     assert clseg.generate(model, tokenizer, stories[:20], max_new_tokens=6) == authors_endings(
         model.eval(), tokenizer, stories[:20], 6
     )

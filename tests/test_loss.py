@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import clseg
 from clseg.engine.packing import Encoded, attention_mask, encode, pack
-from clseg.engine.scoring import OutputLayer, Scores, can_pack, log_odds, score_endings
+from clseg.engine.scoring import OutputLayer, Scores, can_pack, has_plain_head, log_odds, score_endings
 from clseg.method.scl import unlikelihood
 from clseg.stories.story import CAKE
 
@@ -34,12 +34,12 @@ def built(config, **options):
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
 
-def assert_matches_oracle(model, batch):
+def assert_matches_oracle(model, batch, tolerance=1e-4):
     results = []
     for packed in True, False:
         loss = sum(unlikelihood(score_endings(model, batch, packed), 1.0).values()).mean()
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)])
-    torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(results[0], results[1], atol=tolerance, rtol=1e-4)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -64,15 +64,44 @@ def test_real_models_pack(name):
     [
         transformers.MambaConfig(**SIZE, state_size=4),
         transformers.BloomConfig(**SIZE, n_head=2),
-        transformers.Gemma2Config(**LLAMA, final_logit_softcapping=1.0),
     ],
-    ids=["recurrent", "no position ids", "rescaled logits"],
+    ids=["recurrent", "no position ids"],
 )
 def test_a_model_that_cannot_pack_takes_the_plain_path(config):
     model = built(config)
     with pytest.warns(UserWarning, match="plain path"):
         assert not can_pack(model)
     assert_matches_oracle(model, BATCH)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.Gemma2Config(**LLAMA, final_logit_softcapping=1.0),
+        transformers.Gemma2Config(**LLAMA, final_logit_softcapping=300.0),  # too gentle to show in small logits
+        transformers.GraniteConfig(**LLAMA, logits_scaling=8.0),
+        transformers.CohereConfig(**LLAMA, logit_scale=0.0625),
+    ],
+    ids=["capped", "gently capped", "divided", "multiplied"],
+)
+def test_a_model_that_changes_its_logits_is_packed(config):
+    model, passes = built(config), []
+    assert can_pack(model) and not has_plain_head(model)
+    model.get_output_embeddings().weight.data *= 30
+    assert_matches_oracle(model, BATCH, tolerance=1e-2)
+    model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    score_endings(model, BATCH)
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_probe_tells_a_fault_from_half_precision(dtype):
+    llama = built(transformers.LlamaConfig(**LLAMA)).to(dtype)
+    assert can_pack(llama) and {weight.dtype for weight in llama.parameters()} == {dtype}
+    deaf = built(transformers.GPT2Config(**SIZE, n_head=2, bos_token_id=1, eos_token_id=2)).to(dtype)
+    deaf.transformer.register_forward_pre_hook(lambda m, a, k: (a, k | {"position_ids": None}), with_kwargs=True)
+    with pytest.warns(UserWarning, match="plain path"):
+        assert not can_pack(deaf)
 
 
 def test_a_sliding_window_is_not_overridden():

@@ -37,13 +37,17 @@ EFFECTS = {
     "max_judged": (5, set(), {"judgements", "gold_likelihood"}),
     "max_pairs": (5, {"train counterfactual"} | CR, set()),
     "max_cloze": (5, FILTER, {"cloze"}),
+    "max_sst2": (5, set(), set()),
+    "control": (False, set(), set()),
+    "sentiment_lr": (0.1, set(), set()),
+    "stop": ("eos", SO | CR | RS, WRITTEN),
     "cloze_dev": (5, FILTER, set()),
     "systems": ("pt,so", set(), set()),
     "alpha": (0.5, SCL, set()),
     "model": (COPY, TRAINED, MEASURES),
     "counterfactual_model": (COPY, {"train counterfactual"} | CR, set()),
     "sentiment_model": (COPY, FILTER, set()),
-    "train_sentiment": (True, {"train sentiment"} | FILTER, set()),
+    "train_sentiment": (True, {"train sentiment", "check sentiment"} | FILTER, set()),
     "scl_from": ("pt", SCL | {"train control"}, set()),
     "rs_tag": (False, FILTER, set()),
     "rs_filter": (False, FILTER, set()),
@@ -156,6 +160,13 @@ def test_the_big_presets_run_with_small_parts(quick, tmp_path, preset):
     assert (run.path / "helpers" / "sentiment").exists() == (preset == "paper")
     assert len(run.stories) == {"paper": 12, "authors": 4}[preset]
     assert run.metrics["systems"]["clseg"]["signature"].startswith("openmeva")
+
+
+def test_the_pretrained_model_can_be_scored_with_nothing_trained(quick, tmp_path):
+    run = finished(tmp_path / "run", **quick, systems="pt", control=False)
+    assert list(run.metrics["systems"]) == ["pt", "copy_first", "copy_last"] and not run.metrics["verdict"]
+    assert not [key for key in run.manifest["stages"] if key.startswith("model")]
+    assert "pt (published)" in (run.path / "report.html").read_text()
 
 
 def test_own_stories_with_own_negatives_stay_text_in_the_report(quick, tmp_path, stories):

@@ -12,7 +12,9 @@ import clseg
 from clseg.engine.decoding import Decoding
 from clseg.engine.training import Training
 from clseg.evaluation.ratings import score_study
+from clseg.experiment import contrasts
 from clseg.experiment.pipeline import Pipeline
+from clseg.experiment.pruning import prune
 from clseg.experiment.report import write_report
 from clseg.experiment.settings import SETTINGS, load_settings
 
@@ -49,11 +51,18 @@ def test_a_format_1_run_opens(tmp_path):
     assert f"{run.metrics['systems']['clseg']['perplexity']:.2f}" in write_report(run)
 
 
-def test_a_format_1_cache_is_reused_and_its_checkpoint_goes_on(tmp_path, monkeypatch, capsys):
+def test_a_format_1_cache_is_reused_apart_from_its_written_text(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
     pipeline = Pipeline(load_settings("stored"))
     states = {row["stage"]: row["state"] for row in pipeline.outline()}
-    assert [states[name] for name in ("train base", "negatives so", "train so")] == ["cached", "cached", "would run"]
+    assert [states[name] for name in ("train base", "negatives so")] == ["cached", "would run"]
+    assert [entry["state"] for entry in prune(pipeline.store, days=0)] == ["done", "done", "partial"]
+
+
+def test_a_format_1_checkpoint_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(contrasts, "WRITING", 1)  # so that the stored negatives, which it was trained on, are used
+    monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
+    pipeline = Pipeline(load_settings("stored"))
     pipeline.build(pipeline.models[:1])
     assert "so: going on from step 2" in capsys.readouterr().err
     assert len(pipeline.plan.result(pipeline.models[0])) == 6
@@ -70,12 +79,25 @@ def test_a_newer_format_is_refused(tmp_path):
         clseg.Run(tmp_path)
 
 
+LAYERS = ["basics", "stories", "engine", "method", "evaluation", "experiment"]
+
+
+def upward_imports(source, layer):
+    """The layers above `layer` that this source imports, in any form and at any depth."""
+    used = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            used |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            package = ["", f"clseg.{layer}.", "clseg."][node.level] + (f"{node.module}." if node.module else "")
+            used |= {package + alias.name for alias in node.names}
+    inside = {name.split(".")[1] for name in used if name.startswith("clseg.")}
+    return inside - {*LAYERS[: LAYERS.index(layer) + 1]}
+
+
 def test_imports_run_one_way():
-    order = ["basics", "stories", "engine", "method", "evaluation", "experiment"]
-    crossings = [
-        (path.parent.name, node.module.split(".")[0])
-        for path in (ROOT / "clseg").glob("*/*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.level == 2
-    ]
-    assert crossings and all(order.index(user) > order.index(used) for user, used in crossings)
+    for form in "from clseg.method.scl import x", "from ..method import scl", "import clseg.method.scl":
+        assert upward_imports(f"def late():\n    {form}", "engine") == {"method"}
+    for path in [ROOT / "clseg" / "basics.py", *(ROOT / "clseg").glob("*/*.py")]:
+        layer = path.stem if path.parent.name == "clseg" else path.parent.name
+        assert not upward_imports(path.read_text(), layer), path

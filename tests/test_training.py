@@ -2,15 +2,17 @@
 
 import copy
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from conftest import breaking_objective
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import clseg
 from clseg.engine.models import load_classifier
-from clseg.engine.training import Training
+from clseg.engine.training import Training, fit
 from clseg.method.sentiment import labeller, train_sentiment
 
 
@@ -72,6 +74,53 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny, paired, lor
     lean, _ = trained(tiny, paired, lora_rank=lora_rank, gradient_checkpointing=True)
     assert sum(calls) == 3 * once
     torch.testing.assert_close(lean.state_dict(), plain.state_dict())
+
+
+def steps_taken(config):
+    """Each step's change to one weight, and the gradient that Adam was given, under a loss of slope 100."""
+    model, weights, gradients = torch.nn.Linear(1, 1, bias=False), [], []
+    model.device = model.weight.device
+
+    def loss(model, examples):
+        weights.append(model.weight.item())
+        return {"slope": 100 * model.weight[0]}
+
+    with register_optimizer_step_pre_hook(lambda *_: gradients.append(model.weight.grad.item())):
+        fit(model, ["one example"], loss, config)
+    return [before - after for before, after in pairwise([*weights, model.weight.item()])], gradients
+
+
+@pytest.mark.parametrize(
+    "schedule, shares",
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("warmup_linear", [0.1, 5 / 6, 5 / 9, 5 / 18])],
+)
+def test_the_schedule_sets_the_size_of_each_step(schedule, shares):
+    sizes, _ = steps_taken(Training(epochs=4, lr=0.1, schedule=schedule))
+    assert sizes == pytest.approx([0.1 * share for share in shares], abs=1e-5)
+
+
+@pytest.mark.parametrize("clip, gradient", [(0, 100), (2, 2), (500, 100)])
+def test_clip_caps_the_gradient(clip, gradient):
+    assert steps_taken(Training(clip=clip))[1] == [pytest.approx(gradient)]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_model_learns_as_in_float32(tiny, paired, dtype, lora_rank):
+    half = tiny[0].to(dtype)
+    (ours, log), (full, expected) = (
+        trained((model, tiny[1]), paired, lr=5e-5, lora_rank=lora_rank) for model in (half, copy.deepcopy(half).float())
+    )
+    assert log == expected
+    torch.testing.assert_close(ours.state_dict(), full.state_dict(), atol=0, rtol=0)
+
+
+def test_a_file_that_is_no_checkpoint_is_refused_and_kept(tiny, paired, tmp_path, tiny_models):
+    for content in b"my notes", (tiny_models / "gpt2" / "model.safetensors").read_bytes():
+        (tmp_path / "mine").write_bytes(content)
+        with pytest.raises(clseg.InputError, match="mine: not a"):
+            trained(tiny, paired, checkpoint=tmp_path / "mine", checkpoint_seconds=0)
+        assert (tmp_path / "mine").read_bytes() == content
 
 
 def test_a_loss_that_is_not_finite_names_the_step_and_stories(tiny, paired):

@@ -39,7 +39,13 @@ def save_checkpoint(path: Path, model: Model, optimizer: torch.optim.Optimizer, 
 # %% ../../nbs/2_engine/05_checkpoints.ipynb #6165fe7c
 def load_checkpoint(path: Path, model: Model, optimizer: torch.optim.Optimizer, recipe: str) -> Log:
     """Restore weights and optimiser state, and return the log: one entry for each step already taken."""
-    with safe_open(path, "pt") as file, torch.no_grad():
+    try:
+        opened = safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path}: not a whole checkpoint ({error}); delete it, or choose another path") from None
+    with opened as file, torch.no_grad():
+        if "recipe" not in (file.metadata() or {}):
+            raise InputError(f"{path}: not a checkpoint that clseg wrote; choose another path")
         check_format(file.metadata().get("format"), path)
         if file.metadata()["recipe"] != recipe:
             raise InputError(f"{path}: this checkpoint was made with other stories or settings; choose another path")

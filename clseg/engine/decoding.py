@@ -10,18 +10,20 @@ import inspect
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from transformers import GenerationConfig
 
 from ..basics import InputError, derive_seed
 from .cache import RowCache
-from .models import Model, Tokenizer, evaluating, memory_advice, window
-from .packing import fit_context, tokenize
+from .models import Model, Tokenizer, end_tokens, evaluating, memory_advice, window, without_preferences
 from .scoring import can_pack, reach
-from .sentences import first_sentence, openings
+from .sentences import STOPS, openings, warn_of_long_endings
+from .tokens import prompt_tokens
 from ..stories.story import Story
 
 # %% ../../nbs/2_engine/09_decoding.ipynb #d62b89f3
@@ -37,10 +39,12 @@ class Decoding:
     repetition_penalty: float = 1.0
     seed: int = 0
     decode_batch: int = 0
+    stop: str = "sentence"
 
     def __post_init__(self) -> None:
-        if self.decoding not in RULES:
-            raise InputError(f"unknown decoding '{self.decoding}'; choose from {', '.join(RULES)}")
+        for name, known in ("decoding", [*RULES]), ("stop", [*STOPS]):
+            if getattr(self, name) not in known:
+                raise InputError(f"unknown {name} '{getattr(self, name)}'; choose from {', '.join(known)}")
         for name in ("max_new_tokens", "beams", "top_p", "temperature", "repetition_penalty"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
@@ -91,13 +95,12 @@ def _left_pad(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, T
     return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
-def _read(tokenizer: Tokenizer, written: Tensor) -> list[tuple[str, bool]]:
+def _read(tokenizer: Tokenizer, written: Tensor, ends: tuple[int, ...], stop: str) -> list[tuple[str, bool]]:
     """Each row's ending so far, and whether it is finished."""
-    rows, end = written.tolist(), tokenizer.eos_token_id
-    closed = [end in row for row in rows]
-    rows = [row[: row.index(end)] if done else row for row, done in zip(rows, closed, strict=True)]
+    rows = [list(takewhile(lambda token: token not in ends, row)) for row in written.tolist()]
     texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return [(text, over or done) for (text, over), done in zip(map(first_sentence, texts), closed, strict=True)]
+    closed = [len(row) < written.shape[1] for row in rows]
+    return [(text, over or done) for (text, over), done in zip(map(STOPS[stop], texts), closed, strict=True)]
 
 # %% ../../nbs/2_engine/09_decoding.ipynb #3fa23072
 def _next_logits(model: Model, new: Tensor, mask: Tensor, cache: RowCache) -> Tensor:
@@ -125,17 +128,17 @@ def _read_prompts(model: Model, prompts: list[list[int]], length: int) -> tuple[
 def _write(model: Model, tokenizer: Tokenizer, prompts: list[list[int]], draws: Tensor, config: Decoding) -> list[str]:
     """Decode one batch with a key-value cache, dropping each row as it finishes."""
     seen, mask = _left_pad(prompts, model.device)
-    width, rule = seen.shape[1], RULES[config.decoding]
+    width, rule, ends = seen.shape[1], RULES[config.decoding], tuple(end_tokens(model, tokenizer))
     assert rule is not None
     logits, cache = _read_prompts(model, prompts, width + config.max_new_tokens)
     rows, endings = list(range(len(prompts))), [""] * len(prompts)
     for step in range(config.max_new_tokens):
         if step:
             logits = _next_logits(model, seen[:, -1:], mask, cache)
-        logits = openings(tokenizer, logits.shape[1], logits.device).constrain(logits, seen[:, width:])
+        logits = openings(tokenizer, logits.shape[1], logits.device, ends).constrain(logits, seen[:, width:])
         seen = torch.cat([seen, rule(logits, seen, draws[rows, step], config)[:, None]], 1)
         mask = torch.cat([mask, mask[:, -1:]], 1)
-        read = _read(tokenizer, seen[:, width:])
+        read = _read(tokenizer, seen[:, width:], ends, config.stop)
         for row, (text, _) in zip(rows, read, strict=True):
             endings[row] = text
         keep = cache.drop([finished for _, finished in read])
@@ -150,33 +153,35 @@ def _write_with_transformers(
 ) -> list[str]:
     """The same rules inside `model.generate`: for beam search, and for models with a cache of their own kind."""
     ids, mask = _left_pad(prompts, model.device)
-    width, rule, end = ids.shape[1], RULES[config.decoding], tokenizer.eos_token_id
+    width, rule, ends = ids.shape[1], RULES[config.decoding], tuple(end_tokens(model, tokenizer))
 
     def choose(seen: Tensor, logits: Tensor) -> Tensor:
-        logits = openings(tokenizer, logits.shape[1], logits.device).constrain(logits, seen[:, width:])
+        logits = openings(tokenizer, logits.shape[1], logits.device, ends).constrain(logits, seen[:, width:])
         if rule is None:
             return penalise(logits, seen, config.repetition_penalty)
         chosen = rule(logits, seen, draws[:, seen.shape[1] - width], config)
         return torch.full_like(logits, -torch.inf).scatter(1, chosen[:, None], 0.0)
 
     def stop(seen: Tensor, scores: Any, **_: Any) -> Tensor:
-        return torch.tensor([finished for _, finished in _read(tokenizer, seen[:, width:])], device=seen.device)
+        return torch.tensor(
+            [finished for _, finished in _read(tokenizer, seen[:, width:], ends, config.stop)], device=seen.device
+        )
 
-    options = {"num_beams": 1 if rule else config.beams, "max_new_tokens": config.max_new_tokens}
-    fixed = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": end, "pad_token_id": end}
+    search = {"num_beams": 1 if rule else config.beams, "max_new_tokens": config.max_new_tokens}
+    options = GenerationConfig(**search, eos_token_id=list(ends), pad_token_id=ends[0])
     hooks = {"logits_processor": [choose], "stopping_criteria": [stop]}
-    written = model.generate(input_ids=ids, attention_mask=mask, **options, **fixed, **hooks)[:, width:]
-    return [text for text, _ in _read(tokenizer, written)]
+    with without_preferences(model):
+        written = model.generate(input_ids=ids, attention_mask=mask, generation_config=options, **hooks)[:, width:]
+    return [text for text, _ in _read(tokenizer, written, ends, config.stop)]
 
 # %% ../../nbs/2_engine/09_decoding.ipynb #73c1409e
 def generate(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], *, progress: bool = False, **options: Any
 ) -> list[str]:
-    """Write a one-sentence ending for each story. `options` are the fields of `Decoding`; the default is greedy."""
+    """Write an ending for each story. `options` are the fields of `Decoding`; the default is one greedy sentence."""
     config = Decoding(**options)
-    room = window(model) - config.max_new_tokens
-    contexts = tokenize(tokenizer, [story.prompt for story in stories])
-    prompts = [fit_context(story.id, ids, room, tokenizer) for story, ids in zip(stories, contexts, strict=True)]
+    warn_of_long_endings(stories, config.stop)
+    prompts = prompt_tokens(tokenizer, stories, window(model) - config.max_new_tokens)
     longest = max(map(len, prompts), default=0) + config.max_new_tokens
     ordinary = can_pack(model) and longest <= reach(model)
     write = _write if ordinary and config.decoding != "beam" else _write_with_transformers

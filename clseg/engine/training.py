@@ -64,7 +64,11 @@ def batches(count: int, config: Training) -> list[list[int]]:
     return steps
 
 
-SCHEDULES: dict[str, Callable[[float], float]] = {"constant": lambda done: 1.0, "linear": lambda done: 1.0 - done}
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1.0 - done,
+    "warmup_linear": lambda done: min(0.1 + 9 * done, (1.0 - done) / 0.9),  # up for a tenth of the steps, then down
+}
 
 # %% ../../nbs/2_engine/06_training.ipynb #1506e90d
 def token_budget(model: Model, micro_tokens: int) -> int:
@@ -125,6 +129,9 @@ class Stepper:
 @contextmanager
 def prepared(model: Model, config: Training) -> Iterator[None]:
     """Put the model in training mode with LoRA and gradient checkpointing as asked; merge and undo afterwards."""
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trainable(model).values()):
+        notice(f"the model is now in float32, since most of an update would round away in {model.dtype}")
+        model.float()
     frozen = {name: weight.requires_grad for name, weight in model.named_parameters()}
     adapted = None
     if config.lora_rank:

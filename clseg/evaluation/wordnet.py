@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import nltk
+from huggingface_hub import is_offline_mode
 from nltk.corpus.reader.wordnet import WordNetCorpusReader
 
 from ..basics import notice
@@ -56,6 +57,8 @@ def _from_system() -> Any:
 
 
 def _from_download() -> Any:
+    if is_offline_mode():
+        return None
     patience = socket.getdefaulttimeout()
     socket.setdefaulttimeout(20)
     try:

@@ -57,7 +57,16 @@ def _stories(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> None:
     from clseg.stories.readers import read_stories
 
-    allowed = ("decoding", "max_new_tokens", "beams", "top_p", "temperature", "repetition_penalty", "decode_batch")
+    allowed = (
+        "decoding",
+        "stop",
+        "max_new_tokens",
+        "beams",
+        "top_p",
+        "temperature",
+        "repetition_penalty",
+        "decode_batch",
+    )
     options = {name: parse(name, value) for name, value in args.p}
     for name in options.keys() - {*allowed, "seed"}:
         raise InputError(f"generate does not use the setting {name}; it takes seed, {', '.join(allowed)}")
@@ -205,7 +214,7 @@ def parser() -> argparse.ArgumentParser:
     _command(commands, "cloze", _cloze, "Story Cloze accuracy, as JSON", "model", "file")
     _add_study(commands)
     _add_bench(commands)
-    cache = _command(commands, "cache", _cache, "list or prune the cached stages")
+    cache = _command(commands, "cache", _cache, "list the cached stages, or prune those that are old or damaged")
     cache.add_argument("action", nargs="?", default="list", choices=["list", "prune"])
     cache.add_argument("--days", type=float, default=30, help="prune stages unused for this long (default: 30)")
     cache.add_argument("--cache-dir", default=SETTINGS["cache_dir"].default)
@@ -228,5 +237,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError, FloatingPointError) as error:
         notice(f"clseg: error: {' '.join(str(error).splitlines())}")
-        return 2 if isinstance(error, InputError | PermissionError) else 1
+        bad_path = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        return 2 if isinstance(error, InputError | bad_path) else 1
     return 0

@@ -15,7 +15,7 @@ from typing import Any
 from ..basics import InputError, derive_seed, digest
 from ..engine.likelihood import log_likelihoods
 from ..engine.models import load_model
-from .plan import Plan, Source, content
+from .plan import WRITING, Plan, Source, content
 from .settings import SETTINGS
 from .stages import base, counterfactual, generator, reverser, sentiment
 from .store import Stage
@@ -78,7 +78,7 @@ def negatives(
     facts = {"kind": kind, "code": code, "stories": read, **values, **decoding} | (
         {"draws": draws} if draws > 1 else {}
     )
-    return plan.stage(f"negatives {kind}", "negatives", compute, facts, written, **sources)
+    return plan.stage(f"negatives {kind}", "negatives", compute, facts, written, WRITING if written else 1, **sources)
 
 # %% ../../nbs/5_experiment/07_contrasts.ipynb #0e2662a1
 def _reference(plan: Plan, start: Source, stories: Callable[[], list[Story]], facts: Any, **made: Stage) -> Stage:
@@ -88,7 +88,7 @@ def _reference(plan: Plan, start: Source, stories: Callable[[], list[Story]], fa
         model, budget = load_model(plan.path(start)), plan.settings.micro_tokens
         return log_likelihoods(*model, stories(), "reference", budget, summed=True)
 
-    return plan.stage("reference scores", "reference", compute, facts, False, start=start, **made)
+    return plan.stage("reference scores", "reference", compute, facts, False, 1, start=start, **made)
 
 
 def first_model(plan: Plan) -> Source:

@@ -6,6 +6,7 @@
 __all__ = ['Data']
 
 # %% ../../nbs/5_experiment/04_data.ipynb #d192cc1d
+import random
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,16 @@ class Data:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.counts: dict[str, dict[str, int]] = {}
+
+    def snapshot(self) -> dict[str, Any]:
+        """What has been read so far, for another process to use whatever becomes of the files."""
+        used = ("train", "scored", "pairs", "cloze_train", "cloze_scored", "sst2", "sst2_check")
+        return {name: vars(self)[name] for name in used if name in vars(self)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """Take the stories from a snapshot, in place of reading them."""
+        for name, rows in snapshot.items():
+            vars(self)[name] = [Story(**row) if isinstance(row, dict) else tuple(row) for row in rows]
 
     def _file(self, name: str) -> Path:
         folder = self.settings.data_dir
@@ -105,4 +116,11 @@ class Data:
     @cached_property
     def sst2(self) -> list[tuple[str, int]]:
         """What the sentiment model trains on, if it is trained here."""
-        return sorted(read_sst2(self._file("sst2_train.tsv")))
+        rows, most = sorted(read_sst2(self._file("sst2_train.tsv"))), self.settings.max_sst2
+        return random.Random(self.settings.helper_seed).sample(rows, most) if 0 < most < len(rows) else rows
+
+    @cached_property
+    def sst2_check(self) -> list[tuple[str, int]]:
+        """What it is checked on: SST-2's development set if that is there, and else some of its training rows."""
+        path = self._file("sst2_train.tsv").with_name("sst2_dev.tsv")
+        return sorted(read_sst2(path)) if path.exists() else self.sst2[:: 1 + len(self.sst2) // 1000]

@@ -28,8 +28,7 @@ def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Any]]
 
 def differences(run: Run) -> Figure | None:
     """Each contrastive system's difference from the control, with its interval."""
-    table = pd.DataFrame(run.metrics["differences"])
-    table = table[table["system"].isin(list(run.metrics["verdict"]))]
+    table = pd.DataFrame([row for row in run.metrics["differences"] if row["system"] in run.metrics["verdict"]])
     if table.empty:
         return None
     figure, panels = _panels(table["measure"].nunique(), 3, 0.9 + 0.22 * table["system"].nunique())
@@ -45,12 +44,14 @@ def differences(run: Run) -> Figure | None:
     return figure
 
 # %% ../../nbs/5_experiment/17_figures.ipynb #f0dfd3b1
-def losses(run: Run) -> Figure:
+def losses(run: Run) -> Figure | None:
     """Each term of the loss while each system trained."""
     logs = read_versioned(run.path / "losses.json")["systems"]
     rows = [
         (name, step, *term) for name, log in logs.items() for step, row in enumerate(log, 1) for term in row.items()
     ]
+    if not rows:
+        return None
     table = pd.DataFrame(rows, columns=["system", "step", "term", "loss"])
     span = math.ceil(table["step"].max() / 200)
     table["step"] = (table["step"] - 1) // span * span + 1  # a long run is averaged into 200 points
@@ -88,7 +89,8 @@ def sweep(run: Run) -> Figure | None:
     figure, panels = _panels(3, 3, 2.8)
     for panel, measure in zip(panels, ("cloze", "contradiction", "rougeL_f"), strict=True):
         sns.lineplot(table, x="alpha", y=measure, hue="system", marker="o", legend=panel is panels[0], ax=panel)
-        panel.axhline(run.metrics["systems"]["control"][measure], color="black", linewidth=0.8)
+        if "control" in run.metrics["systems"]:
+            panel.axhline(run.metrics["systems"]["control"][measure], color="black", linewidth=0.8)
         panel.set(title=MEASURES[measure][0], ylabel="")
     return figure
 

@@ -9,6 +9,7 @@ __all__ = ['hardware', 'manifest', 'claim', 'model_card', 'write_results']
 import json
 import platform
 import shutil
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -16,9 +17,11 @@ from typing import Any
 
 import torch
 
-from ..basics import FORMAT, InputError, read_versioned, write_json, write_jsonl, write_text
+from ..basics import FORMAT, InputError, make_folder, write_json, write_jsonl, write_text
+from .ledger import earlier_run, remove_ours
 from .pipeline import Pipeline
 from .results import metrics, per_story, read_negatives
+from .seals import files_in
 from .store import Stage
 from ..method.negatives import Negative, attach
 from ..stories.readers import preference_rows
@@ -34,7 +37,7 @@ def hardware() -> dict[str, Any]:
 def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
     """All that is needed to tell how a run was made. Each stage's facts hold its data hashes and its seed."""
     settings, done = pipeline.settings, {k: s for k, s in pipeline.stages.items() if pipeline.store.has(s)}
-    packages = ("clseg", "torch", "transformers", "accelerate", "peft", "nltk", "vaderSentiment", "pysbd")
+    packages = ("clseg", "torch", "transformers", "accelerate", "peft", "nltk", "vaderSentiment", "sentencex")
     models = [settings.model, settings.nli_model]
     models += [settings.counterfactual_model or settings.model] * ("train counterfactual" in pipeline.helpers)
     roles = {role for stage in pipeline.stages.values() for role in (*stage.facts, *stage.inputs)}
@@ -55,26 +58,26 @@ def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
 # %% ../../nbs/5_experiment/15_folder.ipynb #4ff506a8
 def claim(out: Path, pipeline: Pipeline) -> None:
     """Mark `out` as this run's, unless it holds another finished run or files that are not a run's."""
-    if (out / "manifest.json").exists():
-        before = read_versioned(out / "manifest.json")
-        if before["identity"] == pipeline.identity:
-            return
-        if before["finished"]:
-            raise InputError(f"{out}: holds a finished run with other data or settings; choose another folder")
-        for name in "endings", "scores", "models", "helpers", "preferences":
-            shutil.rmtree(out / name, ignore_errors=True)
-    elif any(path.suffix != ".ipynb" and not path.name.startswith(".") for path in out.iterdir()):
-        raise InputError(f"{out}: holds files that are not a clseg run; choose an empty folder")
+    before = earlier_run(out)
+    if before and before["identity"] == pipeline.identity:
+        return
+    if before and before["finished"]:
+        cause = "holds a finished run with other data or settings, or with results that this release has corrected"
+        raise InputError(f"{out}: {cause}; choose another folder")
+    remove_ours(out)
     write_json(out / "manifest.json", manifest(pipeline, finished=False))
 
 # %% ../../nbs/5_experiment/15_folder.ipynb #ed0ef611
 def _copy_model(source: Path, target: Path) -> None:
-    """Copy under a hidden name and rename, so that a model folder is whole or absent."""
-    if not target.exists():
-        scratch = target.with_name(f".{target.name}.tmp")
-        shutil.rmtree(scratch, ignore_errors=True)
-        shutil.copytree(source, scratch)
-        scratch.rename(target)
+    """Link the weights, where the file system can, and copy the rest."""
+    make_folder(target)
+    for name, path in files_in(source).items():
+        if path.suffix == ".safetensors":
+            with suppress(OSError):
+                (target / name).hardlink_to(path)
+        if not (target / name).exists():
+            make_folder((target / name).parent)
+            shutil.copy2(path, target / name)
 
 
 def model_card(name: str, pipeline: Pipeline, results: dict[str, Any], scores: dict[str, Any]) -> str:
@@ -113,7 +116,7 @@ def _losses(pipeline: Pipeline, stage: Stage) -> list[dict[str, float]]:
 
 
 def write_results(out: Path, pipeline: Pipeline) -> None:
-    """Fill the run folder from the finished stages."""
+    """Fill an empty folder from the finished stages."""
     plan, stories = pipeline.plan, pipeline.data.scored
     scores = {arm.name: per_story(pipeline, arm) for arm in pipeline.arms}
     results, logs = metrics(pipeline, scores), {}

@@ -17,7 +17,7 @@ from ..basics import InputError, digest
 from ..engine.likelihood import log_likelihoods
 from ..engine.models import load_model
 from .contrasts import READERS, contrast, first_model, helpers_of, negatives, read_negatives, scl
-from .plan import Plan, Source, content
+from .plan import WRITING, Plan, Source, content
 from .settings import unknown
 from .stages import base
 from .store import Stage
@@ -38,7 +38,8 @@ def _filtered(plan: Plan, label: str, name: str, before: Stage, stories: list[St
         return FILTERS[name]([n for n in read_negatives(plan, before) if n.id in by_id], **arguments)
 
     facts = {"filter": name, "stories": content(stories), **decoding}
-    return plan.stage(f"filter {label}: {name}", "filtered", compute, facts, False, before=before, **sources)
+    version = WRITING if decoding else 1
+    return plan.stage(f"filter {label}: {name}", "filtered", compute, facts, False, version, before=before, **sources)
 
 # %% ../../nbs/5_experiment/08_hard.ipynb #98c4ab6e
 def _kept(plan: Plan, label: str, before: Stage, stories: list[Story], model: Source) -> Stage:
@@ -53,7 +54,7 @@ def _kept(plan: Plan, label: str, before: Stage, stories: list[Story], model: So
         return keep_some([n for n in read_negatives(plan, before) if n.id in by_id], by_id, keep, scorer)
 
     facts = {"keep": keep, "stories": content(stories)}
-    return plan.stage(f"negatives {label}", "negatives", compute, facts, False, before=before, **sources)
+    return plan.stage(f"negatives {label}", "negatives", compute, facts, False, 1, before=before, **sources)
 
 # %% ../../nbs/5_experiment/08_hard.ipynb #e0de445b
 def _candidates(plan: Plan, kind: str, writer: Stage | None = None, share: slice = slice(None)) -> Stage:

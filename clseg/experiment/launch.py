@@ -20,6 +20,7 @@ from jupyter_client.kernelspec import KernelSpec
 from nbclient.exceptions import DeadKernelError
 
 from ..basics import InputError, write_text
+from .ledger import earlier_run, publishing
 from .runs import Run
 from .settings import default_out, load_settings, shipped
 
@@ -71,6 +72,8 @@ def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -
     """Run an experiment through papermill and return its folder. `changes` are settings that override the preset's."""
     settings = load_settings(preset, **changes)
     folder = Path(out or default_out(preset, changes)).expanduser()
+    if not earlier_run(folder) and (folder / "report.ipynb").exists():
+        raise InputError(f"{folder}: holds a report.ipynb that is not a clseg run's; choose an empty folder")
     values = {name: list(v) if isinstance(v, tuple) else v for name, v in settings.pick(*changes).items()}
     with tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch, "report.ipynb")
@@ -82,5 +85,6 @@ def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -
             raise
         except DeadKernelError:
             raise ChildProcessError("the run was killed, perhaps for lack of memory; lower micro_tokens") from None
-        write_text(folder / "report.ipynb", nbformat.writes(without_progress_bars(nbformat.read(executed, 4))))
+        with publishing(folder, refresh=True) as new:
+            write_text(new / "report.ipynb", nbformat.writes(without_progress_bars(nbformat.read(executed, 4))))
     return Run(folder)

@@ -17,7 +17,7 @@ from ..evaluation.overlap import RECIPES, score_each, signature
 from ..evaluation.surface import surface
 from .contrasts import scl
 from .hard import hard
-from .plan import Plan, Source, content
+from .plan import WRITING, Plan, Source, content
 from .settings import unknown
 from .stages import base
 from .store import Stage
@@ -47,7 +47,8 @@ def endings(plan: Plan, name: str, model: Source, stories: list[Story], decoding
     def compute(folder: Path) -> Any:
         return plan.writer(model, folder, decoding)(stories)
 
-    return plan.stage(f"endings {name}", "endings", compute, {"contexts": _contexts(stories), **decoding}, model=model)
+    facts = {"contexts": _contexts(stories), **decoding}
+    return plan.stage(f"endings {name}", "endings", compute, facts, version=WRITING, model=model)
 
 
 def fixed_endings(plan: Plan, name: str, texts: list[str]) -> Stage:
@@ -106,7 +107,7 @@ def _measured(plan: Plan, name: str, system: str, model: Source | None, seed: in
 def arms(plan: Plan) -> list[Arm]:
     """Every system asked for and the three controls, at every α and seed that applies to them."""
     settings, trained, found = plan.settings, [*plan.catalogue.systems, HARD], []
-    for system in dict.fromkeys([*settings.systems, "control", *COPIES]):
+    for system in dict.fromkeys([*settings.systems, *["control"] * settings.control, *COPIES]):
         if system not in {*trained, *READY, *COPIES}:
             raise unknown("system", system, [*READY, *trained, *COPIES])
         alphas: tuple[float | None, ...] = settings.alpha if system in trained and system != "control" else (None,)
@@ -126,7 +127,7 @@ def arms(plan: Plan) -> list[Arm]:
     return found
 
 # %% ../../nbs/5_experiment/09_measures.ipynb #1b61f576
-def yardsticks(plan: Plan) -> dict[str, list[Stage]]:
+def yardsticks(plan: Plan, model: Source) -> dict[str, list[Stage]]:
     """The same judges on endings known to be right or wrong, which shows how far to trust them."""
     scored, quiz = plan.data.scored, plan.data.cloze_scored[: plan.settings.max_judged or None]
     found = {"gold": [judgements(plan, "gold", fixed_endings(plan, "gold", [s.ending for s in scored]), scored)]}
@@ -136,5 +137,5 @@ def yardsticks(plan: Plan) -> dict[str, list[Stage]]:
     }.items():
         as_gold = [replace(story, ending=text) for story, text in zip(quiz, texts, strict=True)]
         judged = judgements(plan, name, fixed_endings(plan, name, texts), quiz)
-        found[name] = [judged, likelihoods(plan, name, base(plan), gold_likelihood, as_gold)]
+        found[name] = [judged, likelihoods(plan, name, model, gold_likelihood, as_gold)]
     return found

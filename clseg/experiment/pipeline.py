@@ -12,13 +12,16 @@ from pathlib import Path
 
 from ..basics import InputError, digest, notice, read_json, write_json
 from ..engine.models import keep_freed_memory, processes
-from .checks import check
+from .checks import check, check_weights
+from .data import Data
 from .measures import arms, endings, yardsticks
 from .plan import Plan
-from .settings import Settings, load_settings
-from .stages import base
-from .store import Stage
+from .settings import Settings, parse
+from .stages import base, sentiment_check
+from .store import Stage, Store
 from .workers import end_with, make_with_workers
+from ..method.systems import load_catalogue
+from ..stories.download import downloads
 
 # %% ../../nbs/5_experiment/12_pipeline.ipynb #928fb4ec
 def in_order(stages: Iterable[Stage]) -> dict[str, Stage]:
@@ -37,13 +40,21 @@ HELPERS = ("train base", "train counterfactual", "train sentiment", "filter Stor
 class Pipeline:
     """The whole graph of one experiment. Making it reads the data and checks the settings, but computes nothing."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.plan = plan = Plan.of(settings)
-        self.settings, self.data, self.store = settings, plan.data, plan.store
-        self.arms, self.yardsticks = arms(plan), yardsticks(plan)
+    def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
+        self.plan = plan or Plan.of(settings)
+        self.settings, self.data, self.store = settings, self.plan.data, self.plan.store
+        with downloads(settings.download):
+            self._describe(self.plan, settings)
+            check(settings, self.data, self.stages.values())
+
+    def _describe(self, plan: Plan, settings: Settings) -> None:
+        self.arms = arms(plan)
         self.models = [arm.model for arm in self.arms if isinstance(arm.model, Stage)]
-        needed = in_order([base(plan), *self.models]).values()
+        self.yardsticks = yardsticks(plan, base(plan) if self.models else settings.model)
+        needed = in_order([base(plan), *self.models] if self.models else []).values()
         self.helpers = {stage.name: stage for stage in needed if stage.name in HELPERS}
+        if trained := self.helpers.get("train sentiment"):  # checked before any other model is trained
+            self.helpers = {trained.name: trained, "check sentiment": sentiment_check(plan, trained)} | self.helpers
         trained_on = [(role, made) for stage in needed for role, made in stage.inputs.items()]
         self.negatives = {
             s.name.removeprefix("negatives "): s for role, s in trained_on if role.startswith("negatives ")
@@ -57,7 +68,12 @@ class Pipeline:
         self.measures = [*measured, *(stage for stages in self.yardsticks.values() for stage in stages)]
         first = [*self.helpers.values(), *self.negatives.values(), *filter(None, [self.base_endings])]
         self.stages = in_order([*first, *self.models, *self.measures])
-        check(settings, self.data, self.stages.values())
+
+    def check_weights(self) -> None:
+        """Refuse a model that is needed and is not whole. For one on the hub, that means downloading it."""
+        remaining = [stage for stage in self.stages.values() if not self.store.has(stage)]
+        with downloads(self.settings.download):
+            check_weights(self.settings, self.plan.revisions, remaining)
 
     @property
     def identity(self) -> str:
@@ -76,8 +92,9 @@ class Pipeline:
         for stage in in_order(stages).values():
             if not self.store.has(stage):
                 notice(f"== {stage.name}")
-            make = partial(make_with_workers, self.settings, stage) if spread and stage.spread else stage.make
-            self.store.build(stage, make)
+            make = partial(make_with_workers, self.plan, stage) if spread and stage.spread else stage.make
+            with downloads(self.settings.download):
+                self.store.build(stage, make)
 
 # %% ../../nbs/5_experiment/12_pipeline.ipynb #67b9119b
 def work(job_file: str) -> None:
@@ -88,7 +105,12 @@ def work(job_file: str) -> None:
     keep_freed_memory()
     try:
         state = processes()
-        Pipeline(load_settings("sample", **job["settings"])).stages[job["key"]].make(folder)
+        settings = Settings(**{name: parse(name, value) for name, value in job["settings"].items()})
+        catalogue, data = load_catalogue(settings.plugin, bytes.fromhex(job["plugin"])), Data(settings)
+        data.restore(job["data"])
+        plan = Plan(settings, data, Store(settings.cache_dir), catalogue, job["revisions"])
+        with downloads(settings.download):
+            Pipeline(settings, plan).stages[job["key"]].make(folder)
         state.wait_for_everyone()
         state.destroy_process_group()
     except (InputError, FloatingPointError, OSError) as error:

@@ -6,16 +6,19 @@
 __all__ = ['in_use', 'entries', 'prune']
 
 # %% ../../nbs/5_experiment/03_pruning.ipynb #d340fc12
+import re
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
-from ..basics import FORMAT, read_versioned, write_json
-from .store import Store
+from ..basics import FORMAT, InputError, read_versioned, write_json
+from .seals import files_in
+from .store import Store, damage, read_record
 
 # %% ../../nbs/5_experiment/03_pruning.ipynb #3095d98e
 @contextmanager
@@ -30,34 +33,48 @@ def in_use(store: Store, run: str, keys: list[str]) -> Iterator[None]:
                     (store.root / "done" / key).touch()
         yield
 
-# %% ../../nbs/5_experiment/03_pruning.ipynb #f4ff968f
+# %% ../../nbs/5_experiment/03_pruning.ipynb #91f56eac
+def _ours(store: Store, pattern: str) -> list[Path]:
+    """The matching paths that are named by a key or a run's hash."""
+    named = re.compile(r"[\w-]+-[0-9a-f]{20}(\.json)?")
+    return [path for path in sorted(store.root.glob(pattern)) if named.fullmatch(path.name) and not path.is_symlink()]
+
+
+def _check_is_cache(store: Store) -> None:
+    emptied = all(path.parent.name == "locks" for path in store.root.rglob("*") if path.is_file())
+    if not (_ours(store, "*/*") or (store.root / "locks" / "prune").exists() or emptied):
+        raise InputError(f"{store.root}: holds other files and no stages, so it is not a clseg cache")
+
+
 def entries(store: Store) -> list[dict[str, Any]]:
     """Every stage in the cache, finished or not, with its size and the days since it was used."""
+    _check_is_cache(store)
     rows = []
-    for folder in sorted([*store.root.glob("done/*"), *store.root.glob("partial/*")]):
-        done = folder.parent.name == "done"
-        name = read_versioned(folder / "stage.json")["name"] if done else ""
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    for folder in filter(Path.is_dir, [*_ours(store, "done/*"), *_ours(store, "partial/*")]):
+        state = "damaged" if folder.parent.name == "done" and damage(folder, ("result.json",)) else folder.parent.name
+        name = (read_record(folder) or {}).get("name", "")
+        size = sum(path.stat().st_size for path in files_in(folder).values())
         days = (time.time() - folder.stat().st_mtime) / 86400
-        rows.append({"key": folder.name, "name": name, "state": folder.parent.name, "bytes": size, "days": days})
+        rows.append({"key": folder.name, "name": name, "state": state, "bytes": size, "days": days, "path": folder})
     return rows
 
 # %% ../../nbs/5_experiment/03_pruning.ipynb #d2494cea
 def prune(store: Store, days: float) -> list[dict[str, Any]]:
-    """Delete the stages unused for `days`, except those that a live run needs. Returns what went."""
+    """Delete the stages that are damaged or unused for `days`, unless a live run needs them. Returns what went."""
+    _check_is_cache(store)
+    if not store.root.exists():
+        return []
     with store.lock("prune"):
         needed = set()
-        for claim in store.root.glob("claims/*.json"):
+        for claim in _ours(store, "claims/*.json"):
             try:
                 with store.lock(claim.stem).acquire(timeout=0):
                     claim.unlink()
             except Timeout:
                 needed.update(read_versioned(claim)["keys"])
-        old = [entry for entry in entries(store) if entry["days"] >= days and entry["key"] not in needed]
-        trash = store.root / "trash"
-        shutil.rmtree(trash, ignore_errors=True)
-        trash.mkdir()
-        for entry in old:  # rename first, so that a half-deleted stage never looks finished
-            (store.root / entry["state"] / entry["key"]).rename(trash / f"{entry['state']}-{entry['key']}")
-        shutil.rmtree(trash)
+        old = [e for e in entries(store) if (e["days"] >= days or e["state"] == "damaged") and e["key"] not in needed]
+        for leftover in [*_ours(store, "trash/done-*"), *_ours(store, "trash/partial-*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        for entry in old:
+            store.discard(entry["path"])
         return old

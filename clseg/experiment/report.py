@@ -50,7 +50,7 @@ SECTIONS = [
         "How far to trust the judges",
         "The same measures on the gold endings and on Story Cloze's right and wrong endings. A perfect judge "
         "would flag no right ending and every wrong one. Right endings agree with their own sentiment by "
-        "definition. Order and perplexity are the FT model's.",
+        "definition. Order and perplexity are the FT model's, or PT's if nothing was trained.",
         "yardsticks",
     ),
     Section(
@@ -103,12 +103,14 @@ SECTIONS = [
 
 # %% ../../nbs/5_experiment/18_report.ipynb #170b81f2
 def _facts(run: Run) -> dict[str, str]:
-    settings, recipes = run.manifest["settings"], run.metrics["systems"]["control"]["recipes"]
+    settings, recipes = run.manifest["settings"], run.metrics["systems"]["copy_last"]["recipes"]
     facts = {name: str(settings[name]) for name in ("model", "decoding", "alpha", "seed", "nli_model")}
     judged = min(len(run.stories), settings["max_judged"] or len(run.stories))
     facts["stories scored"] = f"{len(run.stories):,}; contradiction, order and perplexity on {judged:,} of them"
     if "Story Cloze held-out stories" in run.metrics["data"]:
         facts["Story Cloze"] = "scored on held-out validation stories, not on the test set"
+    if "sentiment_accuracy" in run.metrics:
+        facts["sentiment model"] = f"{run.metrics['sentiment_accuracy']:.1f}% accurate on SST-2"
     cloze = run.metrics["data"].get("Story Cloze validation stories")
     if cloze and settings["rs_filter"] and "kept by the sentiment filter" in cloze:
         share = cloze["kept by the sentiment filter"] / cloze["used"]
@@ -147,7 +149,7 @@ _PAGE = """<!doctype html>
 {% for caution in cautions %}<p class="caution">{{ caution }}</p>{% endfor %}
 <h2>Verdict</h2><p>Each system against the control, which trains for the same steps without negatives.</p>
 <ul>{% for label, text in verdict.items() %}<li><b>{{ label }}</b>. {{ text }}</li>
-{% else %}<li>No system was trained with negatives, so there is nothing to judge.</li>{% endfor %}</ul>
+{% else %}<li>A verdict needs the control and a system trained with negatives.</li>{% endfor %}</ul>
 {% for section, table, png in sections if table or png %}<h2>{{ section.title }}</h2><p>{{ section.text }}</p>
 {% if png %}<img alt="{{ section.title }}" src="data:image/png;base64,{{ png }}">{% endif %}
 {% if section.table == "differences" %}<details><summary>Show the table</summary>{% endif %}

@@ -105,12 +105,12 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
         label: {measure: np.array([scores[arm.name][measure] for arm in arms]) for measure in scores[arms[0].name]}
         for label, arms in rows.items()
     }
-    differences = compare(stacked)
+    differences, check = compare(stacked) if "control" in rows else [], pipeline.helpers.get("check sentiment")
     contrasted = [label for label, arms in rows.items() if arms[0].system not in {"control", *READY, *COPIES}]
     contrasted.sort(key=lambda label: rows[label][0].system not in {"clseg", HARD})
     return {
         "format": FORMAT,
-        "verdict": {label: verdict(label, differences) for label in contrasted},
+        "verdict": {label: verdict(label, differences) for label in contrasted if differences},
         "systems": {
             label: _over_seeds([summaries[arm.name] for arm in arms])
             | {"system": arms[0].system, "alpha": arms[0].alpha, "runs": [arm.name for arm in arms]}
@@ -125,4 +125,5 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
         "negatives": negative_quality(pipeline),
         "filters": filter_counts(pipeline),
         "data": data_counts(pipeline),
+        **({"sentiment_accuracy": pipeline.plan.result(check)} if check else {}),
     }

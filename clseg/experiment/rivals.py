@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
-from ..engine.models import Model, Tokenizer, precision
+from ..engine.models import Model, Tokenizer, end_tokens, precision
 from ..engine.packing import Encoded
 from ..engine.sentences import first_sentence, openings
 from ..stories.readers import preference_rows
@@ -104,13 +104,13 @@ def authors_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story]
     """Greedy endings one story at a time, reading the whole text again for each token. Stops where clseg stops."""
     endings = []
     for story in stories:
-        ids = torch.tensor([tokenizer.encode(story.prompt, add_special_tokens=False)], device=model.device)
+        ids = torch.tensor([tokenizer.encode(story.prompt)], device=model.device)
         width = ids.shape[1]
         for _ in range(limit):
             logits = _never_empty(tokenizer, width)(ids, model(input_ids=ids, use_cache=False).logits[:, -1])
             ids = torch.cat([ids, logits.argmax(1, keepdim=True)], 1)
             text, over = _text(tokenizer, ids[0, width:])
-            if over or ids[0, -1] == tokenizer.eos_token_id:
+            if over or ids[0, -1].item() in end_tokens(model, tokenizer):
                 break
         endings.append(text)
     return endings
@@ -119,7 +119,7 @@ def authors_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story]
 def generate_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story], limit: int) -> list[str]:
     """Greedy endings from one batched call of `model.generate`, which stops once every row has a sentence."""
     prompts, end = [story.prompt for story in stories], tokenizer.eos_token_id
-    inputs = tokenizer(prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
+    inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     width = inputs["input_ids"].shape[1]
 
     def stop(ids: Tensor, scores: Any, **_: Any) -> Tensor:

@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['SETTINGS', 'DataSettings', 'MethodSettings', 'HardSettings', 'TrainingSettings', 'DecodingSettings',
-           'MachineSettings', 'Settings', 'unknown', 'parse', 'shipped', 'presets', 'load_settings', 'default_out']
+           'MachineSettings', 'Settings', 'without_new_defaults', 'unknown', 'parse', 'shipped', 'presets',
+           'load_settings', 'default_out']
 
 # %% ../../nbs/5_experiment/01_settings.ipynb #26d40765
 import configparser
 import difflib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -20,7 +21,10 @@ from ..basics import InputError, digest
 
 # %% ../../nbs/5_experiment/01_settings.ipynb #2182639f
 def _setting(default: Any, help: str, **limits: Any) -> Any:
-    """Declare a setting. Numbers must be at least 0 unless `above`, `most` or `choices` say otherwise."""
+    """Declare a setting. Numbers must be at least 0 unless `above`, `most` or `choices` say otherwise.
+
+    One that a release did not have is declared `later`. It enters a stage's key only when it is not at its default.
+    """
     return field(default=default, metadata={"help": help, **limits})
 
 
@@ -32,7 +36,7 @@ class DataSettings:
     """Data"""
 
     data_dir: str = _setting("data/corpora", "The folder of corpora. `sample` means the model-written sample.")
-    download: bool = _setting(True, "Fetch the corpora that `data_dir` lacks.")
+    download: bool = _setting(True, "Fetch missing corpora, models and WordNet. If false, the network is never tried.")
     stories: str = _setting("", "Your own stories, in place of ROCStories: a file, a folder or a hub dataset id.")
     columns: str = _setting("", "Which columns of `stories` hold what, as in `context=a+b,ending=c`.")
     eval_split: str = _setting("test", "The stories to score.", choices=("test", "val"))
@@ -41,6 +45,7 @@ class DataSettings:
     max_judged: int = _setting(0, "Of those, how many get perplexity, order and contradiction scores; 0 for all.")
     max_pairs: int = _setting(0, "Use this many TimeTravel pairs; 0 for all.")
     max_cloze: int = _setting(0, "Use this many stories of each Story Cloze set; 0 for all.")
+    max_sst2: int = _setting(0, "Fine-tune the sentiment model on this many SST-2 rows; 0 for all.", later=True)
     cloze_dev: int = _setting(
         0,
         "Hold this many Story Cloze validation stories out of all training. "
@@ -53,7 +58,10 @@ class MethodSettings:
     """Method"""
 
     systems: tuple[str, ...] = _setting(
-        ("pt", "ft", "gcl", "clseg", "so", "cr", "rs"), "The systems to compare. The three controls are always added."
+        ("pt", "ft", "gcl", "clseg", "so", "cr", "rs"), "The systems to compare. The two copy baselines are added."
+    )
+    control: bool = _setting(
+        True, "Add the control, which the verdict needs. Without it, `systems pt` trains nothing.", later=True
     )
     alpha: tuple[float, ...] = _setting((1.0,), "The weight of the negatives. Several values make a sweep.")
     model: str = _setting("openai-community/gpt2-medium", "The pretrained causal model: a hub id or a folder.")
@@ -110,6 +118,11 @@ class TrainingSettings:
     lr: float = _setting(5e-5, "Adam's learning rate.", above=0)
     schedule: str = _setting("constant", "`linear` decays the rate to 0.", choices=("constant", "linear"))
     clip: float = _setting(0.0, "The largest gradient norm; 0 for no clipping.")
+    sentiment_lr: float = _setting(
+        0.0,
+        "The rate of `train_sentiment`, with warm-up, linear decay and clipping at 1; 0 trains it like the rest.",
+        later=True,
+    )
     lora_rank: int = _setting(0, "Train LoRA adapters of this rank and merge them; 0 trains every weight.")
     bf16: bool = _setting(True, "Train under bfloat16 autocast on a GPU. A CPU always uses float32.")
 
@@ -120,6 +133,12 @@ class DecodingSettings:
 
     decoding: str = _setting("greedy", "How the scored endings are written.", choices=_RULES)
     negative_decoding: str = _setting("greedy", "How the negatives are written.", choices=_RULES)
+    stop: str = _setting(
+        "sentence",
+        "Where written endings and negatives stop, if end-of-text does not come first.",
+        choices=("sentence", "line", "eos"),
+        later=True,
+    )
     max_new_tokens: int = _setting(40, "The most tokens in an ending.", above=0)
     beams: int = _setting(4, "The width of beam search.", above=0)
     top_p: float = _setting(0.9, "The probability that nucleus sampling keeps.", above=0, most=1)
@@ -155,6 +174,12 @@ class Settings(MachineSettings, DecodingSettings, TrainingSettings, HardSettings
 
 
 SETTINGS = {setting.name: setting for setting in fields(Settings)}
+
+
+def without_new_defaults(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The facts less every `later` setting that is at its default, so that adding a setting moves no key."""
+    quiet = {name: setting.default for name, setting in SETTINGS.items() if setting.metadata.get("later")}
+    return {name: value for name, value in facts.items() if name not in quiet or value != quiet[name]}
 
 # %% ../../nbs/5_experiment/01_settings.ipynb #b2bcedf4
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:

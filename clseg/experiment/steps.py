@@ -13,9 +13,11 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from ..basics import InputError, digest, read_versioned, write_json
+from ..basics import InputError, digest, make_folder, read_versioned, write_json
 from ..engine.models import keep_freed_memory
+from ..engine.sentences import warn_of_long_endings
 from .folder import claim, manifest, write_results
+from .ledger import earlier_run, publishing
 from .pipeline import Pipeline
 from .pruning import in_use
 from .report import write_report
@@ -31,9 +33,10 @@ class Experiment:
     def __init__(self, preset: str = "sample", out: str | Path = "", **changes: Any) -> None:
         self.pipeline = Pipeline(load_settings(preset, **changes))
         self.out, self._held = Path(out or default_out(preset, changes)).expanduser(), ExitStack()
-        if self.out.is_file():
-            raise InputError(f"{self.out}: the run folder must be a folder, but this is a file")
-        self.out.mkdir(parents=True, exist_ok=True)
+        earlier_run(self.out)
+        warn_of_long_endings(self.pipeline.data.scored, self.pipeline.settings.stop)
+        self.pipeline.check_weights()
+        make_folder(self.out)
         with ExitStack() as held:
             try:
                 held.enter_context(FileLock(self.out / ".lock", timeout=3))
@@ -79,7 +82,12 @@ class Experiment:
         """Do whatever is left, fill the run folder and let go of it. Returns the report as HTML."""
         with self._held:
             self.pipeline.build(self.pipeline.stages.values())
-            write_results(self.out, self.pipeline)
-            if not read_versioned(self.out / "manifest.json")["finished"]:
-                write_json(self.out / "manifest.json", manifest(self.pipeline, finished=True))
-            return write_report(Run(self.out))
+            before = read_versioned(self.out / "manifest.json")
+            after = before if before["finished"] else manifest(self.pipeline, finished=True)
+            with publishing(self.out, refresh=before["finished"]) as new:
+                write_results(new, self.pipeline)
+                write_json(new / "manifest.json", after)
+                page = write_report(Run(new))
+                (new / "manifest.json").unlink()  # it goes in last, since it marks the run as finished
+            write_json(self.out / "manifest.json", after)
+            return page

@@ -57,6 +57,8 @@ def _differences(run: Run) -> pd.DataFrame:
         row | {"measure": MEASURES[row["measure"]][0], "p_holm": f"{row['p_holm']:.2g}", "p": f"{row['p']:.2g}"}
         for row in run.metrics["differences"]
     ]
+    if not rows:
+        return pd.DataFrame()
     table = pd.DataFrame(rows).set_index("system").rename(columns={"p_holm": "p (Holm)"})
     return table.assign(detected=table["detected"].map({True: "yes", False: "no"}))
 

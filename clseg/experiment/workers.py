@@ -20,6 +20,7 @@ import psutil
 import torch
 
 from ..basics import InputError, read_json, write_json
+from .plan import Plan
 from .settings import Settings
 from .store import Stage
 
@@ -42,12 +43,14 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 # %% ../../nbs/5_experiment/10_workers.ipynb #4e27c1e8
-def make_with_workers(settings: Settings, stage: Stage, folder: Path) -> None:
-    """Have several processes fill the stage's folder. Each rebuilds the plan from the settings."""
+def make_with_workers(plan: Plan, stage: Stage, folder: Path) -> None:
+    """Have several processes fill the stage's folder."""
+    settings = plan.settings
     job, failure = folder / "resume" / "job.json", folder / "resume" / "failure.json"
     failure.unlink(missing_ok=True)
     owner = None if settings.launcher else os.getpid()
-    write_json(job, {"settings": settings, "key": stage.key, "owner": owner})
+    read = {"data": plan.data.snapshot(), "plugin": plan.catalogue.source.hex(), "revisions": plan.revisions}
+    write_json(job, {"settings": settings, "key": stage.key, "owner": owner, **read})
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // settings.processes))}
     program = "from clseg.experiment.pipeline import work; import sys; work(sys.argv[1])"
     with tempfile.TemporaryDirectory(dir=folder / "resume", prefix="launch") as scratch:

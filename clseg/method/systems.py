@@ -9,11 +9,12 @@ __all__ = ['NEGATIVES', 'SYSTEMS', 'HARD', 'READY', 'COPIES', 'RESERVED', 'load_
 # %% ../../nbs/3_method/10_systems.ipynb #68339d50
 import hashlib
 import inspect
-import runpy
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..basics import InputError
@@ -103,11 +104,12 @@ class Catalogue:
     negatives: Mapping[str, Callable[..., list[Negative]]]
     objectives: Mapping[str, Objective]
     systems: Mapping[str, System]
-    code: str = ""  # a hash of the plugin file, so that the cache notices an edit
+    source: bytes = b""  # the plugin file, as it was read
 
     def code_of(self, function: Callable[..., Any]) -> str:
-        """The plugin's hash for one of its functions, and nothing for one that is built in."""
-        return "" if function in [*NEGATIVES.values(), *OBJECTIVES.values()] else self.code
+        """The plugin's hash for one of its functions, so that the cache notices an edit; nothing if it is built in."""
+        built_in = function in [*NEGATIVES.values(), *OBJECTIVES.values()]
+        return "" if built_in else hashlib.sha256(self.source).hexdigest()
 
 # %% ../../nbs/3_method/10_systems.ipynb #eb293dd8
 # A plugin may not redefine the paper's names or the controls. Any other name that it defines is its own.
@@ -118,20 +120,22 @@ RESERVED = {
 }
 
 
-def load_catalogue(plugin: str = "") -> Catalogue:
+def load_catalogue(plugin: str = "", source: bytes | None = None) -> Catalogue:
     """The built-in tables, joined by those named NEGATIVES, OBJECTIVES and SYSTEMS in the Python file `plugin`."""
     if not plugin:
         return Catalogue(NEGATIVES, OBJECTIVES, SYSTEMS)
-    if not Path(plugin).is_file():
+    if source is None and not Path(plugin).is_file():
         raise InputError(f"{plugin}: no such plugin file")
-    names = runpy.run_path(plugin)
+    source = Path(plugin).read_bytes() if source is None else source
+    names = vars(module := ModuleType("clseg_plugin"))
+    sys.modules[module.__name__], module.__file__ = module, plugin
+    exec(compile(source, plugin, "exec"), names)
     for table, taken in RESERVED.items():
         for name in names.get(table, {}):
             if name in taken or not name.isidentifier():
                 raise InputError(f"{plugin}: the name '{name}' is built in, or is not letters, digits and underscores")
     negatives, objectives, systems = (names.get(table, {}) for table in RESERVED)
-    code = hashlib.sha256(Path(plugin).read_bytes()).hexdigest()
-    catalogue = Catalogue(NEGATIVES | negatives, OBJECTIVES | objectives, SYSTEMS | systems, code)
+    catalogue = Catalogue(NEGATIVES | negatives, OBJECTIVES | objectives, SYSTEMS | systems, source)
     for name, system in systems.items():
         unknown = ({*system.negatives} - {*catalogue.negatives}) | ({system.objective} - {*catalogue.objectives})
         if unknown:

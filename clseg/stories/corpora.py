@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import is_offline_mode
+
 from ..basics import InputError, digest
 from .download import REMOTES, SOURCE, fetch, fetch_sst2
 from .story import Story, fingerprint
-from .tables import clean, read_columns
+from .tables import clean, read_columns, whole_number
 
 # %% ../../nbs/1_stories/07_corpora.ipynb #6f9d025f
 @dataclass(frozen=True)
@@ -41,9 +43,9 @@ def read_sst2(path: Path) -> list[tuple[str, int]]:
     """SST-2's sentences with their labels, 0 for negative and 1 for positive."""
     rows = read_columns(path, "sentence", "label")
     for row in rows:
-        if clean(row.values["label"]) not in {"0", "1"}:
+        if whole_number(clean(row.values["label"]), range(2)) is None:
             raise InputError(f"{row.where}: the label must be 0 or 1, not '{row.values['label']}'")
-    return [(clean(row.values["sentence"]), int(row.values["label"])) for row in rows]
+    return [(clean(row.values["sentence"]), whole_number(clean(row.values["label"]), range(2)) or 0) for row in rows]
 
 # %% ../../nbs/1_stories/07_corpora.ipynb #a1c728ad
 class HeldOut:
@@ -69,9 +71,9 @@ def locate(data_dir: Path, name: str, download: bool) -> Path:
     if name == "timetravel_train.jsonl" and not path.exists():
         path = data_dir / "train_unsupervised.json"  # the authors' name for their larger TimeTravel file
     if not path.exists():
-        if not download:
+        if not download or is_offline_mode():
             origin = SOURCE + path.name if path.name in REMOTES else "GLUE's SST-2/train.tsv"
-            raise InputError(f"{path}: no such file; put {origin} there, or turn the setting download on")
+            raise InputError(f"{path}: no such file; put {origin} there, or allow downloads")
         if path.name in REMOTES:
             fetch(SOURCE + path.name, path, REMOTES[path.name])
         else:

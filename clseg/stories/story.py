@@ -9,9 +9,10 @@ __all__ = ['CAKE', 'Story', 'split_sentences', 'Split', 'shuffled', 'split_stori
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
-import pysbd
+import sentencex
 
 from ..basics import InputError, digest
 
@@ -33,19 +34,27 @@ class Story:
     @property
     def prompt(self) -> str:
         """The context as a model reads it."""
-        return " ".join(self.context)
+        return " ".join(filter(None, map(str.strip, self.context)))
 
-# %% ../../nbs/1_stories/02_story.ipynb #60e85412
+# %% ../../nbs/1_stories/02_story.ipynb #78cb18c9
+_TITLES = "mrs?|ms|dr|prof|rev|st|mt|ft|lt|sgt|capt|vs?|cf"
+_WORD = rf"(?<![\w.])(?!(?i:{_TITLES})\.)"
+_PLAIN_STOP = re.compile(
+    rf"(?:{_WORD}(?:[a-z]+|[A-Z]{{2,}}|No|May)|(?<=[a-z] )I|\ban? [A-Z])\.(?=\s+[\"“]?[A-Z])"
+    rf"|{_WORD}\w+\.(?=\s+I\b(?!\.))"
+)
+_SAYS = "said|says|asked|asks|replied|answered|cried|shouted|yelled|screamed|exclaimed|whispered|called|thought"
+_SPEAKER_FOLLOWS = re.compile(
+    rf"""[?!](?=["”'’] (?:I|[A-Z]\w+\.?(?: [A-Z]\w+)?) (?:{_SAYS})(?: \w+){{0,4}}(?:\.|,(?! ["“])))"""
+)
+
+
 def split_sentences(text: str) -> list[str]:
     """Split English text into sentences, keeping every character but the white space between them."""
-    sentences, start = [], 0
-    for piece in pysbd.Segmenter(language="en", clean=False).segment(text)[1:]:
-        # pysbd can drop or alter rare characters, so its pieces only say where to cut the original.
-        cut = text.find(piece.strip(), start + 1)
-        if cut > start and text[cut - 1].isspace():
-            sentences.append(text[start:cut].strip())
-            start = cut
-    return [sentence for sentence in [*sentences, text[start:].strip()] if sentence]
+    plain = _SPEAKER_FOLLOWS.sub(",", _PLAIN_STOP.sub(lambda found: found[0][:-1] + "!", text))
+    starts = [piece["start_index"] for piece in sentencex.get_sentence_boundaries("en", plain)]
+    cuts = [0, *(start for start in starts if start and any(map(str.isspace, text[start - 1 : start + 1]))), len(text)]
+    return [sentence for start, end in pairwise(cuts) if (sentence := text[start:end].strip())]
 
 # %% ../../nbs/1_stories/02_story.ipynb #f7da22c6
 class Split(NamedTuple):
