@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from ..basics import FORMAT, InputError, check_format, read_versioned
 from .rating_page import ERRORS, SCALES
-from ..stories.tables import clean, read_columns, whole_number
+from ..stories.tables import clean, plain_number, read_columns, whole_number
 
 # %% ../../nbs/4_evaluation/08_ratings.ipynb #3370e073
 # Each rater's answers for each item: five numbers and an error tag.
@@ -34,7 +34,10 @@ def read_ratings(key: dict[str, Any], sheets: Sequence[Path]) -> Ratings:
     for sheet in sheets:
         for where, values in read_columns(sheet, "format", "study", "rater", "item", *SCALES, "error"):
             cells = {name: clean(value).lower() for name, value in values.items()}
-            check_format(cells["format"], sheet)
+            version = plain_number(cells["format"])
+            if not version.isdecimal():
+                raise InputError(f"{where}: format must be {FORMAT}, as on the sheet that was sent, not '{version}'")
+            check_format(version, sheet)
             rater, item = who = cells["rater"], cells["item"]
             if cells["study"] != key["study"] or item not in key["items"] or rater not in key["raters"]:
                 raise InputError(f"{where}: {cells['study']}, {rater}, {item} is not in this key")

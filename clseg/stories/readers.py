@@ -15,34 +15,30 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, digest, notice
-from .columns import Columns, Entry, check_roles, is_story_header, named_columns, read_entry
+from .cells import Sentences, reply, text_in
+from .columns import Columns, Entry, is_story_header, named_columns, read_entry
+from .doubts import settle_roles
 from .story import Split, Story, split_stories
-from .tables import Row, as_row, clean, find_delimiter, numbered_lines, read_columns, read_table
+from clseg.stories.tables import (
+    Row,
+    as_row,
+    clean,
+    find_delimiter,
+    numbered_lines,
+    plain_name,
+    plain_number,
+    plain_value,
+    read_columns,
+    read_table,
+)
+from .text import text_rows
 
-# %% ../../nbs/1_stories/05_readers.ipynb #b0452f91
+# %% ../../nbs/1_stories/05_readers.ipynb #3b71bda7
 TABLES = {".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet"}
 PAIRS = {".source": ".target", ".src": ".tgt", ".post": ".response"}
 Named = Mapping[str, list[str]]
 
 
-def _text_rows(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
-    """A story a line: running text, sentences between tabs, or a title, a tab and running text."""
-    split = [(number, line.rstrip().split("\t")) for number, line in lines if clean(line)]
-    if not split:
-        raise InputError(f"{path}: the file is empty")
-    pairs = [cells for _, cells in split if len(cells) == 2]
-    titles = sum(not re.search(r"""[.!?]["'”’]?\s*$""", first) for first, _ in pairs)
-    titled = len(pairs) == len(split) and titles > len(pairs) / 2
-    if titled:
-        notice(f"{path}: the text before each tab is taken as a title, and left out")
-    rows = []
-    for number, cells in split:
-        if titles > len(split) / 2 and len(cells) != 2:
-            raise InputError(f"{path}, line {number}: most lines are a title, a tab and a story, but this one is not")
-        rows.append(Row(f"{path}, line {number}", {"story": cells[-1] if titled or len(cells) == 1 else cells}))
-    return rows
-
-# %% ../../nbs/1_stories/05_readers.ipynb #3b71bda7
 def _pair_rows(source: Path, target: Path) -> Iterator[Row]:
     contexts, endings = numbered_lines(source), numbered_lines(target)
     if len(contexts) != len(endings):
@@ -51,7 +47,7 @@ def _pair_rows(source: Path, target: Path) -> Iterator[Row]:
         if clean(context) and not clean(ending):
             raise InputError(f"{target}, line {number}: the ending is empty")
         if clean(ending):
-            cells = context.strip().split("\t")
+            cells = Sentences(context.strip().split("\t"))
             yield Row(f"{source}, line {number}", {"context": cells if len(cells) > 1 else context, "ending": ending})
 
 # %% ../../nbs/1_stories/05_readers.ipynb #05140f7e
@@ -67,13 +63,13 @@ def _file_rows(path: Path, named: Named) -> Iterable[Row]:
         raise InputError(f"{path}: cannot read {suffix} files; unpack it, or save it as CSV, xlsx or plain text")
     if suffix not in TABLES:
         lines = numbered_lines(path)
-        if not named and not find_delimiter(path, "\n".join(line for _, line in lines[:5]), is_header):
+        if not any(named.values()) and not find_delimiter(path, "\n".join(line for _, line in lines[:5]), is_header):
             if re.match(r"""\s*(\[\s*)?\{\s*\"""", "".join(line for _, line in lines[:5])):
                 raise InputError(f"{path}, line 1: this looks like JSON; give the file the suffix .json or .jsonl")
-            return _text_rows(path, lines)
+            return text_rows(path, lines)
     wanted = ", ".join(name for names in named.values() for name in names)
     return read_table(
-        path, is_header, wanted or "the story (such as sentence1…, context or story; or name the columns)"
+        path, is_header, wanted or "the story (such as sentence1…, context or story; or name them with --columns)"
     )
 
 # %% ../../nbs/1_stories/05_readers.ipynb #acc624d9
@@ -99,6 +95,31 @@ def _folder_parts(folder: Path, named: Named) -> Iterator[tuple[str, Iterable[Ro
         else:
             notice(f"{path}: not a story file, so it is left out")
 
+# %% ../../nbs/1_stories/05_readers.ipynb #96e21d80
+def _record_rows(name: str, records: Any) -> Iterator[Row]:
+    """The rows of a DataFrame, a Dataset or a list. A `Story` rides through as a row's only cell."""
+    if hasattr(records, "itertuples"):
+        indexes = [index for index in records.index.names if index is not None and index not in records.columns]
+        frame = records.reset_index(indexes) if indexes else records
+        if not frame.columns.is_unique:
+            raise InputError(f"{name}: two columns are called '{frame.columns[frame.columns.duplicated()][0]}'")
+        records = frame.to_dict("records")
+    if isinstance(records, str | bytes | Mapping) or not hasattr(records, "__iter__"):
+        raise InputError(f"{name}: expected a path, a table or a list of stories, not {type(records).__name__}")
+    for number, record in enumerate(records, 1):
+        where = f"{name}, row {number}"
+        row = Row(where, {"story": record}) if isinstance(record, Story) else as_row(where, plain_value(record))
+        if any(map(clean, row.values.values())):
+            yield row
+
+
+def _from_columns(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Records from a mapping of columns, such as a slice of a Dataset."""
+    cells = plain_value(list(columns.values()))
+    if not all(isinstance(column, list) and len(column) == len(cells[0]) for column in cells):
+        raise InputError("dataset: a mapping must hold splits or equally long columns; put a single record in a list")
+    return [dict(zip(columns, values, strict=True)) for values in zip(*cells, strict=True)]
+
 # %% ../../nbs/1_stories/05_readers.ipynb #88f678f1
 def _parts(source: Any, named: Named) -> Iterator[tuple[str, Iterable[Row]]]:
     """The rows of each file or dataset split in `source`, with the split that its name suggests."""
@@ -111,11 +132,13 @@ def _parts(source: Any, named: Named) -> Iterator[tuple[str, Iterable[Row]]]:
             yield from _parts(_hub_dataset(str(source)), named)
         else:
             yield "", _file_rows(path, named)
-    elif isinstance(source, tuple) and len(source) == 2:
+    elif isinstance(source, tuple) and len(source) == 2 and all(isinstance(part, str | Path) for part in source):
         yield "", _pair_rows(Path(source[0]), Path(source[1]))
+    elif isinstance(source, Mapping) and is_story_header([plain_name(name) for name in source], named):
+        yield "", _record_rows("dataset", _from_columns(source))
     else:
         for name, records in source.items() if isinstance(source, Mapping) else [("dataset", source)]:
-            yield _split_in(name), (as_row(f"{name}, row {n}", record) for n, record in enumerate(records, 1))
+            yield _split_in(str(name)), _record_rows(name, records)
 
 
 def _hub_dataset(name: str) -> Any:
@@ -126,7 +149,7 @@ def _hub_dataset(name: str) -> Any:
     except Exception as error:
         raise InputError(f"{name}: no such file, and no hub dataset could be loaded ({clean(error)[:200]})") from error
 
-# %% ../../nbs/1_stories/05_readers.ipynb #c678a7f7
+# %% ../../nbs/1_stories/05_readers.ipynb #fd65b693
 def _with_ids(entries: Sequence[Entry]) -> list[Entry]:
     """Give stories without an id one made from their text, which row order cannot change; refuse repeated ids."""
     done: dict[str, Entry] = {}
@@ -139,22 +162,40 @@ def _with_ids(entries: Sequence[Entry]) -> list[Entry]:
             story = replace(story, id=made if copies[made] == 1 else f"{made}-{copies[made]}")
         if story.id in done:
             raise InputError(f"{entry.where}: the id '{story.id}' was already used at {done[story.id].where}")
-        done[story.id] = replace(entry, story=story)
+        done[story.id] = entry if story is entry.story else replace(entry, story=story)
     return list(done.values())
 
 
+def _part_entries(rows: Sequence[Row], named: Named, contexts_only: bool, short: list[str]) -> list[Entry]:
+    """The stories of one file or dataset split. Rows whose last sentence column is empty are added to `short`."""
+    alike: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        if not isinstance(row.values.get("story"), Story):
+            alike.setdefault(tuple(row.values), []).append(row)
+    roles_of = {names: settle_roles(group, named) for names, group in alike.items()}
+    ids = (clean(row.values[name]) for names, group in alike.items() for name in roles_of[names]["id"] for row in group)
+    decimal_ids = any(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", text) for text in ids if len(text) < 30)
+    entries = []
+    for row in rows:
+        if isinstance(given := row.values.get("story"), Story):
+            entries.append(Entry(row.where, given))
+            continue
+        roles = roles_of[tuple(row.values)]
+        entry = read_entry(row, roles, contexts_only)
+        if not decimal_ids and (whole := plain_number(entry.story.id)) != entry.story.id:
+            entry = replace(entry, story=replace(entry.story, id=whole))
+        if roles["sentence"] and not clean(row.values[roles["sentence"][-1]]):
+            short.append(row.where)
+        entries.append(entry)
+    return entries
+
+# %% ../../nbs/1_stories/05_readers.ipynb #c678a7f7
 def read_entries(source: Any, columns: Columns = None, contexts_only: bool = False) -> list[Entry]:
     """Every story in `source`, with where it stood and its ready-made split."""
-    named, entries, roles, short = named_columns(columns), [], {}, []
+    named, entries, short = named_columns(columns), list[Entry](), list[str]()
     for split, rows in _parts(source, named):
-        for row in rows:
-            names = tuple(row.values)
-            if names not in roles:
-                roles[names] = check_roles(row, named)
-            entry = read_entry(row, roles[names], contexts_only)
-            entries.append(entry if entry.split else replace(entry, split=split))
-            if roles[names]["sentence"] and not clean(row.values[roles[names]["sentence"][-1]]):
-                short.append(row.where)
+        part = _part_entries(list(rows), named, contexts_only, short)
+        entries += (replace(entry, split=split) if split and not entry.split else entry for entry in part)
     if short:
         notice(f"{short[0]}: the last sentence column is empty, so it is read as a shorter story ({len(short)} in all)")
     if not entries:
@@ -168,6 +209,8 @@ def read_stories(source: Any, columns: Columns = None, *, contexts_only: bool = 
     `columns` names columns that are not recognised, as in `{"context": ["a", "b"], "ending": "c"}`. The last
     sentence of a whole story is its ending, unless `contexts_only` says that the stories are unfinished.
     """
+    if isinstance(source, list | tuple) and source and all(isinstance(story, Story) for story in source):
+        return list(source)
     return [entry.story for entry in read_entries(source, columns, contexts_only)]
 
 # %% ../../nbs/1_stories/05_readers.ipynb #9d9e093c
@@ -206,22 +249,21 @@ def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
 def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
     """An ending for each story: matched by id from a table, or in order from a file with one a line."""
     if Path(path).suffix.lower() not in TABLES:
-        rows = [
-            Row(f"{path}, line {number}", {"ending": line}) for number, line in numbered_lines(Path(path), len(stories))
-        ]
+        rows = [Row(f"{path}, line {n}", {"ending": line}) for n, line in numbered_lines(Path(path), len(stories))]
     else:
         rows = read_columns(Path(path), "ending")
     if len(rows) != len(stories):
         raise InputError(f"{path}: has {len(rows)} endings, but there are {len(stories)} stories")
+    texts = [reply(row.where, "ending", row.values["ending"], "") for row in rows]
     if not any("id" in row.values for row in rows):
-        return [clean(row.values["ending"]) for row in rows]
-    waiting, endings = {story.id for story in stories}, {}
-    for where, values in rows:
-        story_id = clean(values.get("id"))
-        if story_id not in waiting:
-            raise InputError(f"{where}: the id '{story_id}' is {'repeated' if story_id in endings else 'not a story'}")
-        waiting.remove(story_id)
-        endings[story_id] = clean(values["ending"])
+        return texts
+    known, endings = {plain_number(s.id): s.id for s in stories} | {s.id: s.id for s in stories}, {}
+    for (where, values), text in zip(rows, texts, strict=True):
+        given = text_in(where, "id", values.get("id"))
+        story_id = known.get(given, known.get(plain_number(given)))
+        if story_id is None or story_id in endings:
+            raise InputError(f"{where}: the id '{given}' is {'not a story' if story_id is None else 'repeated'}")
+        endings[story_id] = text
     return [endings[story.id] for story in stories]
 
 # %% ../../nbs/1_stories/05_readers.ipynb #e4e93978
