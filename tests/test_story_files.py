@@ -67,7 +67,9 @@ def table(request, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["source", "src", "input", "prompt", "post", "context", "s1"])
-@pytest.mark.parametrize("value", ["forum", "dog", "https://example.org/a", "Write a story about a dog.", ""])
+@pytest.mark.parametrize(
+    "value", ["forum", "dog", "https://example.org/a", "Write a story about a dog.", "A dog ran.", ""]
+)
 def test_metadata_is_not_the_context(file, name, value):
     path = file("a.csv", f"id,story,ending,{name}\n1,{PROMPT},{ENDING},{value}\n")
     refused(path, "a.csv, line 2: .*--columns story=story")
@@ -89,6 +91,7 @@ def test_metadata_is_not_the_ending(file, name, value):
     "record",
     [
         {"story": WHOLE, "text": "Some notes."},
+        {"story": WHOLE, "prompt": CONTEXT[0]},
         {"body": WHOLE, "source": "forum"},
         {"context": PROMPT, "target": 1},
         {"chosen": WHOLE, "rejected": WRONG},
@@ -240,6 +243,7 @@ def test_other_layouts_of_text(file):
     refused(file("a.txt", f"{WHOLE}\n{WHOLE}\n\n{WHOLE}\n{WHOLE}"), "line 1: a story could be a line or a paragraph")
     assert texts(file("a.txt", f"{WHOLE}\n\n{WHOLE}\n{WHOLE}")) == RIGHT * 3
     assert texts(file("a.txt", f"{WHOLE[:-1]}\n" * 3)) == [(CONTEXT, ENDING[:-1])] * 3
+    assert texts(file("a.txt", f"{WHOLE[:-1]}\n{WHOLE}")) == [(CONTEXT, ENDING[:-1]), *RIGHT]
 
 
 @pytest.mark.parametrize(

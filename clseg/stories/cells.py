@@ -102,6 +102,8 @@ def ends_sentence(text: str) -> bool:
 
 def text_in(where: str, name: str, value: Any) -> str:
     """The one text in a cell: the cell itself, the only item of a list, or all the messages of a chat."""
+    if isinstance(value, str) and value[:1].isupper() and value.isascii():  # nearly every cell
+        return clean(value)
     value = unpacked(where, name, value)
     if isinstance(value, list | tuple | dict | set | bytes):
         if chat := exchange(where, name, value):
@@ -146,7 +148,7 @@ def sentences_in(where: str, name: str, value: Any) -> list[str]:
     if len(value) == 1 and isinstance(value[0], list):
         return sentences_in(where, name, value[0])
     items = [text_in(where, name, item) for item in value]
-    if isinstance(value, Sentences) or 3 * sum(bool(re.search(r"[.!?…]\S* ", item)) for item in items) < len(items):
+    if isinstance(value, Sentences) or 3 * sum(bool(re.search(r"[.!?…]\W{0,3} ", item)) for item in items) < len(items):
         return items
     pieces = [split_sentences(item) or [""] for item in items]
     passages = 3 * sum(len(piece) > 1 for piece in pieces) >= len(items)

@@ -45,6 +45,18 @@ def _is_prose(text: str) -> bool:
     return ends_sentence(text) or len(text.split()) >= 3
 
 # %% ../../nbs/1_stories/04a_doubts.ipynb #475e73df
+def _agrees(row: Row, roles: Roles, opening: Sequence[str]) -> bool:
+    """Whether the whole story holds the opening, and after it no sentence but the ending."""
+    start, name = _gist(row, opening), roles["story"][0]
+    whole = _gist(row, [name])
+    if not start or fingerprint([start]) not in fingerprint([whole]):
+        return False
+    if roles["choices"] or (not roles["ending"] and exchange(row.where, name, row.values[name])):
+        return True
+    ending = _gist(row, roles["ending"]).removeprefix(start).strip()
+    return not re.search("[.!?]", whole.partition(start)[2].replace(ending, ""))
+
+
 def _check_opening(rows: Sequence[Row], roles: Roles) -> None:
     opening, story = roles["context"] or roles["sentence"], roles["story"]
     label = _mostly_not(rows, opening, _is_prose)
@@ -54,10 +66,8 @@ def _check_opening(rows: Sequence[Row], roles: Roles) -> None:
             rows, story, lambda text: re.search(r"[.!?]|( \S+){6}", text)
         ):
             return
-    sample = [(row, _gist(row, opening), text) for row in rows[:: 1 + len(rows) // 500] if (text := _gist(row, story))]
-    apart = [
-        row for row, start, text in sample if label or not start or fingerprint([start]) not in fingerprint([text])
-    ]
+    sample = [row for row in rows[:: 1 + len(rows) // 500] if _gist(row, story)]
+    apart = [row for row in sample if label or not _agrees(row, roles, opening)]
     if 2 * len(apart) > len(sample):
         cause = f"the story could be in '{story[0]}' or start in '{opening[0]}'"
         raise InputError(

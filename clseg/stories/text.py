@@ -41,12 +41,17 @@ def _line_rows(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
 _WIDEST_WRAP = 160
 
 
+def _goes_on(line: str, after: str) -> bool:
+    dangling = line.split()[-1] in {"a", "an", "the", "and", "but", "or", "of", "to", "with", "my", "their", "was"}
+    return dangling or line.endswith(",") or (after.lstrip()[0].islower() and not line.islower())
+
+
 def _is_wrapped(line: str, after: str, width: int) -> bool:
     """Whether a sentence runs from `line` into the line after it, in a file whose longest line is `width`."""
     if ends_sentence(line) or re.search(r"""\t|["'][\])]$""", line):
         return False
-    goes_on = after.lstrip()[0].islower() and not line.islower()
-    return goes_on or (width <= _WIDEST_WRAP and len(line) + 1 + len(after.split()[0]) > 0.8 * width)
+    full = width <= _WIDEST_WRAP and len(line) + 1 + len(after.split()[0]) > 0.8 * width
+    return full or _goes_on(line, after)
 
 
 def _paragraph_row(path: Path, block: Lines, width: int) -> Row:
@@ -64,9 +69,13 @@ def text_rows(path: Path, lines: Lines) -> list[Row]:
     width = max((len(line) for _, line in trimmed), default=0)
     # Where the last line has no full stop either, the file may just leave them out.
     closed = [block for block in blocks if ends_sentence(block[-1][1]) or any(t[0].islower() for _, t in block[1:])]
-    cuts = [n for block in closed for (n, line), (_, after) in pairwise(block) if _is_wrapped(line, after, width)]
+    pairs = [(number, line, after) for block in closed for (number, line), (_, after) in pairwise(block)]
+    cuts = [number for number, line, after in pairs if _is_wrapped(line, after, width)]
+    share = len(cuts) / max(1, sum(len(block) - 1 for block in blocks))
+    # Before a capital, a line may only have lost its full stop, so it takes more such lines.
+    sure = any(_goes_on(line, after) and _is_wrapped(line, after, width) for _, line, after in pairs)
     advice = "put each story on one line, or a blank line between wrapped stories"
-    if cuts and 4 * len(cuts) >= sum(len(block) - 1 for block in blocks):
+    if share >= (0.25 if sure else 0.5) and (sure or len(cuts) > 1 or len(blocks) > 1):
         if len(blocks) == 1:
             raise InputError(f"{path}, line {cuts[0]}: the line stops inside a sentence, as in wrapped text; {advice}")
         notice(f"{path}: the lines are wrapped, so each of the {len(blocks)} paragraphs is read as a story")
