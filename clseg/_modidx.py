@@ -802,13 +802,11 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'clseg.stories.tables._delimited': ('1_stories/tables.html#_delimited', 'clseg/stories/tables.py'),
                                       'clseg.stories.tables._json': ('1_stories/tables.html#_json', 'clseg/stories/tables.py'),
                                       'clseg.stories.tables._parquet': ('1_stories/tables.html#_parquet', 'clseg/stories/tables.py'),
-                                      'clseg.stories.tables._sheet_grid': ('1_stories/tables.html#_sheet_grid', 'clseg/stories/tables.py'),
                                       'clseg.stories.tables._spreadsheet': ( '1_stories/tables.html#_spreadsheet',
                                                                              'clseg/stories/tables.py'),
                                       'clseg.stories.tables._under_header': ( '1_stories/tables.html#_under_header',
                                                                               'clseg/stories/tables.py'),
                                       'clseg.stories.tables._unwrapped': ('1_stories/tables.html#_unwrapped', 'clseg/stories/tables.py'),
-                                      'clseg.stories.tables._workbook': ('1_stories/tables.html#_workbook', 'clseg/stories/tables.py'),
                                       'clseg.stories.tables.as_row': ('1_stories/tables.html#as_row', 'clseg/stories/tables.py'),
                                       'clseg.stories.tables.check_cell': ('1_stories/tables.html#check_cell', 'clseg/stories/tables.py'),
                                       'clseg.stories.tables.check_file': ('1_stories/tables.html#check_file', 'clseg/stories/tables.py'),
@@ -832,4 +830,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'clseg.stories.text._is_wrapped': ('1_stories/text.html#_is_wrapped', 'clseg/stories/text.py'),
                                     'clseg.stories.text._line_rows': ('1_stories/text.html#_line_rows', 'clseg/stories/text.py'),
                                     'clseg.stories.text._paragraph_row': ('1_stories/text.html#_paragraph_row', 'clseg/stories/text.py'),
-                                    'clseg.stories.text.text_rows': ('1_stories/text.html#text_rows', 'clseg/stories/text.py')}}}
+                                    'clseg.stories.text.text_rows': ('1_stories/text.html#text_rows', 'clseg/stories/text.py')},
+            'clseg.stories.workbooks': { 'clseg.stories.workbooks._sheet_grid': ( '1_stories/workbooks.html#_sheet_grid',
+                                                                                  'clseg/stories/workbooks.py'),
+                                         'clseg.stories.workbooks.read_workbook': ( '1_stories/workbooks.html#read_workbook',
+                                                                                    'clseg/stories/workbooks.py')}}}

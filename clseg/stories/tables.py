@@ -13,7 +13,6 @@ import io
 import json
 import re
 import unicodedata
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -176,56 +175,11 @@ def _delimited(path: Path, is_header: HeaderTest, wanted: str) -> list[Row]:
         grid = list(_cells(path, text, delimiter, quoting=csv.QUOTE_NONE))  # most TSV files do not quote
     return _under_header(str(path), grid, is_header, wanted)
 
-# %% ../../nbs/1_stories/03_tables.ipynb #fa1a53b1
-def _sheet_grid(book: Any, sheet: Any, never_calculated: bool) -> Grid:
-    from openpyxl.utils.escape import unescape
-    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
-
-    class Parser(WorkSheetParser):
-        def parse_cell(self, element: Any) -> tuple[int, int, Any]:
-            cell = super().parse_cell(element)
-            value = unescape(cell["value"]) if isinstance(cell["value"], str) else cell["value"]
-            unsaved = (value is None and cell["data_type"] != "str") or (never_calculated and value == 0)
-            if unsaved and element.find(FORMULA_TAG) is not None:
-                value = Unreadable("is a formula with no saved value; open the workbook in a spreadsheet and save it")
-            elif cell["data_type"] == "e":
-                value = Unreadable(f"holds the spreadsheet error {value}")
-            return cell["row"], cell["column"], value
-
-    rows: dict[int, dict[int, Any]] = {}
-    with sheet._get_source() as source:
-        parser = Parser(source, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
-        for _, cells in parser.parse():
-            for line, column, value in cells:
-                if clean(value):
-                    rows.setdefault(line, {})[column] = value
-    columns = sorted({column for cells in rows.values() for column in cells})
-    if len(rows) * len(columns) > 10**6 + 100 * sum(map(len, rows.values())):
-        raise ValueError(f"the cells of the sheet {sheet.title} are too scattered to be a table")
-    return [(line, [rows[line].get(column) for column in columns]) for line in sorted(rows)]
-
 # %% ../../nbs/1_stories/03_tables.ipynb #3383ae67
-def _workbook(path: Path) -> tuple[dict[str, Grid], set[str]]:
-    """Each sheet's grid by title, and the titles of the hidden sheets."""
-    import openpyxl
-
-    try:
-        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-                raise InputError(f"{path}: unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
-            # A program that cannot calculate saves 0 for every formula, and asks for a calculation on opening.
-            stale = any(b'fullCalcOnLoad="1"' in archive.read(n) for n in archive.namelist() if n == "xl/workbook.xml")
-            book = openpyxl.load_workbook(file, read_only=True, keep_links=False)
-            grids = {sheet.title: _sheet_grid(book, sheet, stale) for sheet in book.worksheets}
-    except InputError:
-        raise
-    except Exception as error:  # a damaged workbook fails in zipfile, zlib, the XML parser or openpyxl
-        raise InputError(f"{path}: not an xlsx workbook that can be read ({clean(error)[:200]})") from None
-    return grids, {sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"}
-
-
 def _spreadsheet(path: Path, is_header: HeaderTest, wanted: str) -> list[Row]:
-    grids, hidden = _workbook(path)
+    from clseg.stories.workbooks import read_workbook  # openpyxl is slow to import
+
+    grids, hidden = read_workbook(path)
     tables = [t for t, grid in grids.items() if any(is_header([plain_name(c) for c in row]) for _, row in grid[:20])]
     shown = [title for title in tables if title not in hidden]
     if len(shown) > 1:
