@@ -854,6 +854,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'clseg/stories/readers.py'),
                                        'clseg.stories.readers._split_in': ('1_stories/readers.html#_split_in', 'clseg/stories/readers.py'),
                                        'clseg.stories.readers._with_ids': ('1_stories/readers.html#_with_ids', 'clseg/stories/readers.py'),
+                                       'clseg.stories.readers.as_stories': ( '1_stories/readers.html#as_stories',
+                                                                             'clseg/stories/readers.py'),
                                        'clseg.stories.readers.preference_rows': ( '1_stories/readers.html#preference_rows',
                                                                                   'clseg/stories/readers.py'),
                                        'clseg.stories.readers.read_cloze': ( '1_stories/readers.html#read_cloze',

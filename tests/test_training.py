@@ -4,6 +4,8 @@ import copy
 from dataclasses import replace
 from itertools import pairwise
 
+import datasets
+import pandas as pd
 import pytest
 import torch
 from conftest import breaking_objective
@@ -113,6 +115,16 @@ def test_a_half_precision_model_learns_as_in_float32(tiny, paired, dtype, lora_r
     )
     assert log == expected
     torch.testing.assert_close(ours.state_dict(), full.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("table", [datasets.Dataset.from_list, pd.DataFrame])
+def test_a_table_trains_as_its_stories_do(tiny, paired, table):
+    given = table(
+        [{"id": s.id, "context": s.prompt, "ending": s.ending, "rejected": s.negatives["other"]} for s in paired]
+    )
+    assert trained(tiny, given)[1] == trained(tiny, paired)[1]
+    assert clseg.scl_loss(*tiny, given) == clseg.scl_loss(*tiny, paired)
+    assert clseg.generate(*tiny, given, max_new_tokens=3) == clseg.generate(*tiny, paired, max_new_tokens=3)
 
 
 def test_a_file_that_is_no_checkpoint_is_refused_and_kept(tiny, paired, tmp_path, tiny_models):

@@ -24,6 +24,7 @@ from .models import Model, Tokenizer, end_tokens, evaluating, memory_advice, win
 from .scoring import can_pack, reach
 from .sentences import STOPS, openings, warn_of_long_endings
 from .tokens import prompt_tokens
+from ..stories.readers import as_stories
 from ..stories.story import Story
 
 # %% ../../nbs/2_engine/09_decoding.ipynb #d62b89f3
@@ -179,7 +180,7 @@ def generate(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], *, progress: bool = False, **options: Any
 ) -> list[str]:
     """Write an ending for each story. `options` are the fields of `Decoding`; the default is one greedy sentence."""
-    config = Decoding(**options)
+    config, stories = Decoding(**options), as_stories(stories)
     warn_of_long_endings(stories, config.stop)
     prompts = prompt_tokens(tokenizer, stories, window(model) - config.max_new_tokens)
     longest = max(map(len, prompts), default=0) + config.max_new_tokens

@@ -15,6 +15,7 @@ from ..basics import InputError
 from ..engine.models import Model, Tokenizer, window
 from ..engine.packing import encode
 from ..engine.scoring import Scores, score_endings
+from ..stories.readers import as_stories
 from ..stories.story import Story
 
 # %% ../../nbs/3_method/04_scl.ipynb #a1705149
@@ -32,6 +33,7 @@ def unlikelihood(scores: Scores, alpha: float) -> dict[str, Tensor]:
 # %% ../../nbs/3_method/04_scl.ipynb #9b898b09
 def scl_loss(model: Model, tokenizer: Tokenizer, stories: Sequence[Story], alpha: float = 1.0) -> Tensor:
     """Equation 4 for a batch of stories and their negatives, as a scalar tensor to use in any training loop."""
+    stories = as_stories(stories)
     if not stories:
         raise InputError("the loss needs at least one story")
     terms = unlikelihood(score_endings(model, encode(tokenizer, stories, window(model))), alpha)

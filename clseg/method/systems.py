@@ -27,6 +27,7 @@ from .negatives import Negative, counterfactual_rewriting, generic, own, reverse
 from .objectives import OBJECTIVES
 from .scl import Objective
 from .sentiment import labeller
+from ..stories.readers import as_stories
 from ..stories.story import Story
 
 # %% ../../nbs/3_method/10_systems.ipynb #3ad869ae
@@ -70,7 +71,7 @@ def sample_negatives(stories: Sequence[Story], kind: str, seed: int = 0, **helpe
             if name not in helpers:
                 raise InputError(f"'{kind}' negatives need the helper model {name}=…")
             arguments[name] = load_helper(name, helpers[name])
-    return NEGATIVES[kind](stories, **arguments)
+    return NEGATIVES[kind](as_stories(stories), **arguments)
 
 # %% ../../nbs/3_method/10_systems.ipynb #732c45f1
 @dataclass(frozen=True)

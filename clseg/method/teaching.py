@@ -24,6 +24,7 @@ from ..engine.scoring import Scores, score_endings
 from ..engine.training import Loss, Training, fit
 from .objectives import OBJECTIVES, dpo
 from .scl import Objective, unlikelihood
+from ..stories.readers import as_stories
 from ..stories.story import Story
 
 # %% ../../nbs/3_method/06_teaching.ipynb #25bdbaa6
@@ -106,6 +107,7 @@ def train(
         raise InputError(f"unknown objective '{objective}'; choose from {', '.join(OBJECTIVES)}")
     about = f"alpha {float(alpha)}" + (f" {objective}" if isinstance(objective, str) else "")
     function = OBJECTIVES[objective] if isinstance(objective, str) else objective
+    stories = as_stories(stories)
     config, is_dpo = Training(**options), getattr(function, "func", function) is dpo
     if altered and (is_dpo or reference is not None):
         raise InputError("altered contexts cannot be combined with DPO or with reference scores")
