@@ -35,65 +35,139 @@ body { font: 17px/1.5 system-ui, sans-serif; max-width: 46rem; margin: 1rem auto
 button { font: inherit; margin: .15rem .25rem .15rem 0; padding: .1rem .8rem; cursor: pointer }
 button[aria-pressed=true] { background: #1a62b3; color: white }
 #warning { color: #a11 }
+#hint { min-height: 1.5em; margin: .3rem 0; color: #1a62b3 }
 """
 
-# %% ../../nbs/4_evaluation/06_rating_page.ipynb #6aa21775
-_SCRIPT = r"""
-const fields = [...scales, "error"], storage = `clseg/${rows[0].format}/${rows[0].study}/${rows[0].rater}`;
-const $ = id => document.getElementById(id);
-let state = {at: 0, answers: {}}, field = 0;
-try { state = JSON.parse(localStorage.getItem(storage)) || state; } catch (error) { /* show() warns */ }
-const answer = row => state.answers[row.item] ??= {};
-const rated = row => scales.every(scale => scale in answer(row));
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #34ae5649
+_STORE = r"""
+const fields = [...scales, "error"], $ = id => document.getElementById(id);
+const version1 = `clseg/${rows[0].format}/${rows[0].study}/${rows[0].rater}`, version2 = `${version1}/v2/`;
+const choices = name => name === "error" ? [...errors, ""] : scales.includes(name) ? [..."0123"] : [];
+const answers = new Map(), unsaved = new Set();  // both by "item/field"
+let blocked = false, damaged = false, exported = true;
 
-function show() {
-  const row = rows[state.at];
-  $("context").textContent = row.context;
-  $("ending").textContent = row.ending;
-  $("progress").textContent = `Ending ${state.at + 1} of ${rows.length}; ${rows.filter(rated).length} rated`;
-  document.querySelectorAll(".row").forEach((line, n) => line.classList.toggle("current", n === field));
-  for (const button of document.querySelectorAll("[data-field]"))
-    button.setAttribute("aria-pressed", answer(row)[button.dataset.field] === button.value);
-  try { localStorage.setItem(storage, JSON.stringify(state)); }
-  catch (error) { $("warning").textContent = "This browser cannot keep your progress. Export before you close it."; }
+function read() {
+  const found = new Map();
+  let entries = [], place = 0;
+  const take = (key, value) => choices(key.split("/").pop()).includes(value) ? found.set(key, value) : damaged = true;
+  try { entries = Object.entries(localStorage); } catch { blocked = true; }
+  for (const [key, text] of entries) if (key === version1) try {
+    const state = JSON.parse(text);
+    place = state.at;
+    for (const [item, given] of Object.entries(state.answers))
+      for (const [name, value] of Object.entries(given ?? {})) take(`${item}/${name}`, String(value));
+  } catch { damaged = true; }
+  for (const [key, text] of entries)
+    if (key === version2 + "at") place = text;
+    else if (key.startsWith(version2)) take(key.slice(version2.length), text);
+  return {found, place: Math.max(0, Math.min(rows.length - 1, parseInt(place) || 0))};
 }
-function go(to) { state.at = Math.max(0, Math.min(rows.length - 1, to)); field = 0; show(); }
-function choose(name, value) {
-  answer(rows[state.at])[name] = value;
-  field = Math.min(fields.length - 1, fields.indexOf(name) + 1);
-  show();
+function write(key, value) {
+  try { localStorage.setItem(version2 + key, value); return true; } catch { return false; }
 }
+function keep(key, value) {
+  answers.set(key, value);
+  if (write(key, value)) unsaved.delete(key); else unsaved.add(key);
+}
+function merge() {  // take in other tabs' answers, and store again any that the browser refused or dropped
+  const {found} = read();
+  for (const [key, value] of found) if (!unsaved.has(key)) answers.set(key, value);
+  for (const [key, value] of answers) if (found.get(key) !== value) keep(key, value);
+}
+const answer = (row, name) => answers.get(`${row.item}/${name}`);
+const rated = row => scales.every(scale => answer(row, scale) !== undefined);
+
 function save() {
   const cell = text => `"${String(text).replace(/^[=+\-@]/, "'$&").replaceAll('"', '""')}"`;
   const names = [...columns, ...fields];
-  const table = [names, ...rows.map(row => names.map(name => answer(row)[name] ?? row[name] ?? ""))];
+  const table = [names, ...rows.map(row => names.map(name => answer(row, name) ?? row[name] ?? ""))];
   const text = "\ufeff" + table.map(line => line.map(cell).join(",") + "\r\n").join("");
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([text], {type: "text/csv"}));
   link.download = `${rows[0].rater}-ratings.csv`;
   link.click();
+  exported = true;
+}
+addEventListener("beforeunload", event => { if (unsaved.size && !exported) event.preventDefault(); });
+"""
+
+# %% ../../nbs/4_evaluation/06_rating_page.ipynb #d09b874e
+_CONTROLS = r"""
+// `field` is the cursor, or -1 after the last ending. `unlocked` is the one field whose answer a key may replace.
+let at = read().place, field = 0, unlocked = null, hint = "";
+const given = name => answer(rows[at], name);
+
+function show() {
+  $("context").textContent = rows[at].context;
+  $("ending").textContent = rows[at].ending;
+  $("progress").textContent = `Ending ${at + 1} of ${rows.length}; ${rows.filter(rated).length} rated`;
+  $("hint").textContent = field < 0 ? "That was the last ending. U finds any unrated one, and E exports." : hint;
+  $("warning").textContent =
+    blocked || unsaved.size ? "This browser cannot keep your progress. Export before you close it."
+    : damaged ? "Some stored progress is damaged and was left out. U finds the endings that lack a rating." : "";
+  document.querySelectorAll(".row").forEach((line, n) => line.classList.toggle("current", n === field));
+  for (const button of document.querySelectorAll("[data-field]"))
+    button.setAttribute("aria-pressed", given(button.dataset.field) === button.value);
+}
+function seek(from) {
+  const gaps = [...scales.keys()].filter(n => given(scales[n]) === undefined);
+  field = gaps.find(n => n >= from) ?? gaps[0] ?? scales.length;
+  unlocked = null;
+}
+function go(to) {
+  at = Math.max(0, Math.min(rows.length - 1, to));
+  write("at", at);
+  seek(0);
+  if (to >= rows.length) field = -1;
+}
+function aim(step) {
+  field = Math.max(0, Math.min(scales.length, (field < 0 ? fields.length : field) + step));
+  unlocked = fields[field];
+}
+function choose(name, value) {
+  keep(`${rows[at].item}/${name}`, value);
+  exported = false;
+  seek(fields.indexOf(name));
+  if (name === "error") unlocked = name;
+}
+function type(name, value) {
+  if (field >= 0 && choices(name).includes(value) && (given(name) === undefined || name === unlocked))
+    choose(name, value);
+  else hint = "To change an answer, click the new one, or first move to its line with ↑ or ↓.";
+}
+function act(action) {
+  const here = () => JSON.stringify(fields.map(given)), seen = here();
+  merge();
+  if (here() !== seen && field >= 0) seek(0);
+  action?.();
+  show();
 }
 const actions = {
-  ArrowRight: () => go(state.at + 1), ArrowLeft: () => go(state.at - 1), Enter: () => go(state.at + 1),
-  ArrowDown: () => { field = Math.min(fields.length - 1, field + 1); show(); },
-  ArrowUp: () => { field = Math.max(0, field - 1); show(); },
-  u: () => go(rows.every(rated) ? state.at : rows.findIndex(row => !rated(row))),
-  n: () => choose("error", ""), e: save,
+  ArrowRight: () => go(at + 1), ArrowLeft: () => go(at - 1), Enter: () => go(at + 1),
+  ArrowDown: () => aim(1), ArrowUp: () => aim(-1),
+  u: () => rows.every(rated) || go(rows.findIndex(row => !rated(row))),
+  n: () => type("error", ""), e: save,
 };
-for (const tag of errors) actions[tag[0]] = () => choose("error", tag);
-for (const level of "0123") actions[level] = () => field < scales.length && choose(fields[field], level);
+for (const tag of errors) actions[tag[0]] = () => type("error", tag);
+for (const level of "0123") actions[level] = () => type(fields[field], level);
 document.addEventListener("keydown", event => {
   const action = actions[event.key] ?? actions[event.key.toLowerCase()];
-  const pressingButton = event.key === "Enter" && event.target.tagName === "BUTTON";
-  if (!action || pressingButton || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+  const held = event.repeat && !event.key.startsWith("Arrow");
+  if (event.key === "Enter" && event.target.dataset?.key && !held) return;  // presses Back, Export and the like
   event.preventDefault();
-  action();
+  if (held) return;
+  document.activeElement?.blur();
+  hint = "";
+  act(action);
 });
 for (const button of document.querySelectorAll("button")) button.onclick = event => {
-  if (button.dataset.key) actions[button.dataset.key](); else choose(button.dataset.field, button.value);
+  hint = "";
+  act(actions[button.dataset.key] ?? (() => choose(button.dataset.field, button.value)));
   if (event.detail) button.blur();
 };
-show();
+for (const name of ["storage", "focus", "pageshow"]) addEventListener(name, () => act());
+act(() => seek(0));
 """
 
 # %% ../../nbs/4_evaluation/06_rating_page.ipynb #6f778e54
@@ -107,10 +181,11 @@ _PAGE = """<!doctype html>
 {% endfor %}<div class="row"><b>Main fault</b>, if any:
 {% for name, meaning in errors.items() %}<i>{{ name }}</i> {{ meaning }}{{ "." if loop.last else ";" }} {% endfor %}<br>
 {% for name in errors %}<button data-field="error" value="{{ name }}">{{ name }}</button>{% endfor %}
-<button data-field="error" value="">none</button></div>
+<button data-field="error" value="">none</button></div><p id="hint" role="status"></p>
 <p><button data-key="ArrowLeft">Back</button><button data-key="ArrowRight">Next</button>
 <button data-key="u">First unrated</button><button data-key="e">Export CSV</button></p>
 <p>Keys: 0–3 rate; R, C, A or N give the fault; Enter or → next; ← back; ↑ ↓ change scale; U first unrated; E export.
+To change an answer, click the new one, or move to it with ↑ ↓ and type.
 Your progress stays in this browser. When all are rated, export and send back the CSV file.</p>
 <script>const rows = {{ rows | tojson }}, columns = {{ rows[0] | list | tojson }};
 const scales = {{ scales | list | tojson }}, errors = {{ errors | list | tojson }};{{ script | safe }}</script></html>
@@ -120,4 +195,5 @@ const scales = {{ scales | list | tojson }}, errors = {{ errors | list | tojson 
 def rating_page(rows: Sequence[Mapping[str, str]]) -> str:
     """One rater's page, which needs no server and no network."""
     template = jinja2.Template(_PAGE, autoescape=True)
-    return template.render(rows=rows, scales=SCALES, errors=ERRORS, levels=LEVELS, style=_STYLE, script=_SCRIPT)
+    script = _STORE + _CONTROLS
+    return template.render(rows=rows, scales=SCALES, errors=ERRORS, levels=LEVELS, style=_STYLE, script=script)

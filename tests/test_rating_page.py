@@ -1,0 +1,166 @@
+"""The rating page never loses or overwrites an answer. Every rating made here is SYNTHETIC."""
+
+import csv
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from clseg.evaluation.rating_page import SCALES, rating_page
+
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+
+LABELS = {"format": "1", "study": "study0", "rater": "rater1"}
+ROWS = [LABELS | {"item": f"item{n}", "context": "Once.", "ending": f"End {n}."} for n in (1, 2, 3)]
+VERSION1 = "clseg/1/study0/rater1"
+DEAF = "addEventListener('storage', event => event.stopImmediatePropagation())"
+BLOCKED = "Object.defineProperty(window, 'localStorage', {get() { throw new Error('denied'); }})"
+FULL = "window.setItem = Storage.prototype.setItem; Storage.prototype.setItem = () => { throw new Error('full'); }"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0)
+
+
+@pytest.fixture
+def tab(browser, tmp_path):
+    """Opens one more tab on the same page, after running `script` in it."""
+    path, errors = tmp_path / "rater1.html", []
+    path.write_text(rating_page(ROWS), encoding="utf-8")
+
+    def opened(script=""):
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.add_init_script(script)
+        page.goto(path.as_uri())
+        return page
+
+    with browser.new_context(offline=True) as context:
+        yield opened
+    assert not errors
+
+
+def press(page, keys):
+    for key in keys:
+        page.keyboard.press(
+            {">": "Enter", "<": "ArrowLeft", "^": "ArrowUp", "v": "ArrowDown", "t": "Tab"}.get(key, key)
+        )
+
+
+def exported(page):
+    """Each ending's five ratings, with - for a gap, and the first letter of its fault."""
+    with page.expect_download() as download:
+        press(page, "e")
+    rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
+    return ["".join(row[scale] or "-" for scale in SCALES) + row["error"][:1] for row in rows]
+
+
+def stored(page, values):
+    page.evaluate("values => Object.assign(localStorage, values)", values)
+    page.reload()
+
+
+@pytest.mark.parametrize("script", ["", DEAF], ids=["told", "not told"])
+def test_two_tabs_keep_and_export_each_others_ratings(tab, script):
+    older, newer = tab(script), tab()
+    press(newer, "01230c>11111")
+    older.wait_for_function("Object.keys(localStorage).length >= 12")
+    press(older, "3r>>22")
+    newer.wait_for_function("Object.keys(localStorage).length >= 14")
+    assert exported(older) == exported(newer) == exported(tab()) == ["01230c", "11111", "22---"]
+
+
+def test_a_tab_shows_what_another_tab_rates(tab):
+    older, newer = tab(), tab()
+    press(newer, "01230")
+    expect(older.locator("#progress")).to_contain_text("1 rated")
+
+
+def test_reopening_goes_on_at_the_first_gap(tab):
+    page = tab()
+    press(page, "33333>01")
+    page.reload()
+    press(page, "232")
+    page.reload()
+    press(page, "00")
+    assert exported(page) == ["33333", "01232", "-----"]
+
+
+@pytest.mark.parametrize(
+    "keys, expected",
+    [
+        ("33333t>11", ["33333", "11---", "-----"]),
+        ("t33333>11111>22", ["33333", "11111", "22---"]),
+        (">>33333>01230c", ["-----", "-----", "33333"]),
+        (">>33>00", ["-----", "-----", "33---"]),
+        (">>33333>^^0", ["-----", "-----", "33330"]),
+        ("33333c><00000n", ["33333c", "-----", "-----"]),
+        ("33333c><^^00", ["33303c", "-----", "-----"]),
+        ("33333cr>33333c<va", ["33333a", "33333c", "-----"]),
+        ("vv1111122", ["11111", "-----", "-----"]),
+        ("c01230", ["01230c", "-----", "-----"]),
+    ],
+)
+def test_keys_replace_an_answer_only_when_asked(tab, keys, expected):
+    page = tab()
+    press(page, keys)
+    assert exported(page) == expected
+
+
+def test_a_click_or_the_space_bar_replaces_an_answer(tab):
+    page = tab()
+    press(page, "33333t ")
+    page.click("[data-field=order][value='1']")
+    press(page, "2")
+    assert exported(page)[0] == "03133" and "first move" not in page.inner_text("#hint")
+
+
+def test_a_held_key_counts_once(tab):
+    page = tab()
+    for key in ["2"] * 6 + ["Enter"] * 6:
+        page.keyboard.down(key)
+    assert "Ending 2 of 3" in page.inner_text("#progress") and exported(page) == ["2----", "-----", "-----"]
+
+
+def test_version_1_progress_opens_whole_and_is_left_alone(tab):
+    answers = {"item1": dict(zip(SCALES, "01230", strict=True)) | {"error": "ambiguous"}, "item2": {"fluency": "2"}}
+    page, text = tab(), json.dumps({"at": 1, "answers": answers | {"item3": {}}})
+    stored(page, {VERSION1: text})
+    assert "Ending 2 of 3; 1 rated" in page.inner_text("#progress") and not page.inner_text("#warning")
+    press(page, "1<^3")
+    page.reload()
+    assert exported(page) == ["01233a", "21---", "-----"]
+    assert page.evaluate("key => localStorage[key]", VERSION1) == text
+
+
+@pytest.mark.parametrize("text", ['{"at": 1, "ans', "null", "[]", '{"at": -7, "answers": {"item1": {"order": 9}}}'])
+def test_damaged_progress_is_named_and_the_rest_opens(tab, text):
+    page = tab()
+    press(page, "01")
+    stored(page, {VERSION1: text, f"{VERSION1}/v2/item1/causal": "x", f"{VERSION1}/v2/at": "?"})
+    press(page, "2")
+    assert "damaged" in page.inner_text("#warning") and exported(page)[0] == "012--"
+    assert page.evaluate("key => localStorage[key]", VERSION1) == text
+
+
+@pytest.mark.parametrize("script", [BLOCKED, FULL], ids=["blocked", "full"])
+def test_without_storage_the_page_warns_and_still_exports(tab, script):
+    page = tab(script)
+    press(page, "01230>1")
+    closes = "dispatchEvent(new Event('beforeunload', {cancelable: true}))"
+    assert "cannot keep" in page.inner_text("#warning") and not page.evaluate(closes)
+    assert exported(page) == ["01230", "1----", "-----"] and page.evaluate(closes)
+
+
+def test_answers_are_stored_again_when_storage_returns_or_is_cleared(tab):
+    page = tab(FULL)
+    press(page, "01")
+    page.evaluate("() => { Storage.prototype.setItem = window.setItem; }")
+    press(page, "2")
+    page.evaluate("localStorage.clear()")
+    press(page, "3")
+    assert not page.inner_text("#warning") and exported(tab())[0] == "0123-"
