@@ -49,8 +49,7 @@ def test_recipes_equal_their_libraries(stories):
     )
 
 
-def test_copying_the_first_sentence_scores_as_measured_on_rocstories(corpora, monkeypatch):
-    monkeypatch.setattr("clseg.evaluation.overlap.single_meteor_score", lambda *args, **options: 0)  # slow, and unused
+def test_copying_the_first_sentence_scores_as_measured_on_rocstories(corpora):
     stories = clseg.read_stories(corpora / "roc_val.csv")
     scores = clseg.score([s.context[0] for s in stories], [s.ending for s in stories], "openmeva")
     assert [scores[name] for name in ("bleu", "rouge1_f", "rougeL_f")] == pytest.approx([3.03, 15.77, 14.64], abs=0.01)

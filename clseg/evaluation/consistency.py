@@ -6,9 +6,13 @@
 __all__ = ['cloze', 'gold_likelihood', 'contradictions', 'polarity', 'sentiment_agreement']
 
 # %% ../../nbs/4_evaluation/03_consistency.ipynb #e991b821
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
+from heapq import heappop, heappush
+from types import SimpleNamespace
+from typing import Any
 
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
@@ -50,10 +54,36 @@ def contradictions(
     """100 for each ending that the NLI model says contradicts its context."""
     return [100.0 * flag for flag in contradicts(model, tokenizer, [s.prompt for s in stories], endings, name)]
 
+# %% ../../nbs/4_evaluation/03_consistency.ipynb #f4502a5f
+class _Vader(SentimentIntensityAnalyzer):
+    def sentiment_valence(self, valence: float, text: Any, item: str, i: int, sentiments: list[float]) -> list[float]:
+        if item.lower() not in self.lexicon:
+            sentiments.append(valence)
+            return sentiments
+        start = max(0, i - 3)
+        near = SimpleNamespace(
+            words_and_emoticons=text.words_and_emoticons[start : i + 3], is_cap_diff=text.is_cap_diff
+        )
+        return super().sentiment_valence(valence, near, item, i - start, sentiments)
+
+    @staticmethod
+    def _but_check(words: list[str], sentiments: list[float]) -> list[float]:
+        """Halve feelings before "but" and raise those after. Like VADER, change the first that has the same value."""
+        lowered, places = [word.lower() for word in words], defaultdict[float, list[int]](list)
+        if "but" in lowered:
+            but = lowered.index("but")
+            for place, value in enumerate(sentiments):
+                heappush(places[value], place)
+                first = heappop(places[value])
+                sentiments[first] *= 0.5 if first < but else 1.5 if first > but else 1
+                heappush(places[sentiments[first]], first)
+        return sentiments
+
 # %% ../../nbs/4_evaluation/03_consistency.ipynb #a44f00d3
-_vader = cache(SentimentIntensityAnalyzer)
+_vader = cache(_Vader)
 
 
+@lru_cache(maxsize=2**18)  # room for every context of ROCStories and a negative of each
 def polarity(text: str) -> int:
     """VADER's verdict with its usual threshold: -1, 0 (neutral) or 1."""
     compound = _vader().polarity_scores(text)["compound"]

@@ -8,15 +8,21 @@ __all__ = ['ngrams', 'copied', 'surface', 'distinct', 'error_tags', 'inspect_neg
 # %% ../../nbs/4_evaluation/04_surface.ipynb #de337c6d
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from .consistency import polarity
+from .language import UNSPACED, beyond_english, unicode_words
 from ..method.negatives import Negative
 from ..stories.story import Story, fingerprint, words
 
 # %% ../../nbs/4_evaluation/04_surface.ipynb #c97b95e6
+def _words(text: str) -> list[str]:
+    return unicode_words(text) if beyond_english(text) else words(text)
+
+
 def ngrams(text: str, n: int) -> list[tuple[str, ...]]:
     """Every run of `n` words."""
-    found = words(text)
+    found = _words(text)
     return [tuple(found[start : start + n]) for start in range(len(found) - n + 1)]
 
 
@@ -28,7 +34,7 @@ def copied(ending: str, context: str, n: int = 1) -> float:
 # %% ../../nbs/4_evaluation/04_surface.ipynb #3c106fd8
 def surface(stories: Sequence[Story], endings: Sequence[str]) -> dict[str, list[float]]:
     """Each ending's length in words, and the percentages of them that are copied or repeat an earlier one."""
-    each = [words(ending) for ending in endings]
+    each = [_words(ending) for ending in endings]
     return {
         "length": [len(found) for found in each],
         "copy_rate": [copied(ending, story.prompt) for story, ending in zip(stories, endings, strict=True)],
@@ -42,9 +48,16 @@ def distinct(endings: Sequence[str], n: int) -> float:
     return 100 * len(set(grams)) / max(1, len(grams))
 
 # %% ../../nbs/4_evaluation/04_surface.ipynb #47f9393e
+def _topics(text: str) -> set[str]:
+    """Words of over three letters, and pairs of characters in a script without spaces."""
+    found = _words(text)
+    pairs = [] if text.isascii() else [a + b for a, b in pairwise(found) if UNSPACED.match(a) and UNSPACED.match(b)]
+    return {*pairs, *(word for word in found if len(word) > 3)}
+
+
 def error_tags(story: Story, ending: str, contradicts: bool) -> dict[str, bool]:
     """Rough, rule-made stand-ins for the three tags of the paper's Table 5."""
-    topical = {word for word in words(ending) if len(word) > 3} & set(words(story.prompt))
+    topical = _topics(ending) & _topics(story.prompt)
     return {"repetition": copied(ending, story.prompt, 2) >= 60, "conflicting": contradicts, "ambiguous": not topical}
 
 # %% ../../nbs/4_evaluation/04_surface.ipynb #3e1ba81a
@@ -62,5 +75,5 @@ def inspect_negatives(
     }
     if base_endings:
         counts["equals_base"] = sum(text == fingerprint(base_endings[negative.id]) for negative, text in pairs)
-    counts["flipped"] = sum(polarity(n.text) * polarity(stories[n.id].prompt) < 0 for n in negatives)
+    counts["flipped"] = sum(polarity(n.text) == -polarity(stories[n.id].prompt) for n in negatives if polarity(n.text))
     return counts

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, read_versioned
+from ..evaluation.language import language_caution
 from .settings import unknown
 from ..stories.story import Story
 
@@ -65,4 +66,6 @@ def cautions(run: Run) -> list[str]:
         found.append(f"Only {count} stories were scored, which is too few to rank systems.")
     if len(settings["seed"]) == 1:
         found.append("There is one seed, so the intervals cover the choice of stories but not the luck of training.")
+    if caution := language_caution(run.stories):
+        found.append(caution)
     return found
