@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..basics import FORMAT, InputError, derive_seed, digest, write_json, write_text
+from ..basics import FORMAT, InputError, derive_seed, digest, make_folder, write_json, write_text
 from .rating_page import ERRORS, LEVELS, SCALES, rating_page
 from ..stories.story import Story, shuffled
 
@@ -60,7 +60,8 @@ def make_study(
     """Write a page and a sheet for each rater under `out/raters`, and return the path of the key."""
     if not 1 <= count <= len(stories) or raters < 1:
         raise InputError(f"a study needs 1 to {len(stories)} stories and at least 1 rater, not {count} and {raters}")
-    if out.exists() and any(out.iterdir()):
+    make_folder(out)
+    if any(out.iterdir()):
         raise InputError(f"{out}: the folder is not empty, and a study is never overwritten; choose another")
     chosen = shuffled(stories, seed, "study")[:count]
     items, names = blind_items(chosen, endings, seed), [f"rater{number}" for number in range(1, raters + 1)]

@@ -13,6 +13,7 @@ from typing import Any
 from ..basics import derive_seed, digest
 from ..engine.models import load_classifier, load_model
 from ..evaluation.consistency import cloze, contradictions, gold_likelihood, sentiment_agreement
+from ..evaluation.language import needs_unicode_words
 from ..evaluation.overlap import RECIPES, score_each, signature
 from ..evaluation.surface import surface
 from .contrasts import scl
@@ -56,6 +57,11 @@ def fixed_endings(plan: Plan, name: str, texts: list[str]) -> Stage:
     return plan.stage(f"endings {name}", "endings", lambda folder: texts, {"texts": digest(texts)})
 
 # %% ../../nbs/5_experiment/09_measures.ipynb #bbb260b5
+def _version(texts: list[str]) -> int:
+    """Version 1 of a stage that counts words knew only English ones."""
+    return 2 if needs_unicode_words(texts) else 1
+
+
 def overlap(plan: Plan, name: str, written: Stage) -> Stage:
     """Overlap with the gold endings, under every recipe."""
     references = [story.ending for story in plan.data.scored]
@@ -64,7 +70,7 @@ def overlap(plan: Plan, name: str, written: Stage) -> Stage:
         return {recipe: score_each(plan.result(written), references, recipe) for recipe in RECIPES}
 
     facts = {"references": digest(references), "signatures": [signature(recipe) for recipe in RECIPES]}
-    return plan.stage(f"overlap {name}", "overlap", compute, facts, endings=written)
+    return plan.stage(f"overlap {name}", "overlap", compute, facts, version=_version(references), endings=written)
 
 
 def judgements(plan: Plan, name: str, written: Stage, stories: list[Story]) -> Stage:
@@ -77,7 +83,8 @@ def judgements(plan: Plan, name: str, written: Stage, stories: list[Story]) -> S
         return {"contradiction": flags, "sentiment": sentiment_agreement(stories, texts), **surface(stories, texts)}
 
     facts = {"stories": content(stories), "judged": len(judged)}
-    return plan.stage(f"judge {name}", "judgements", compute, facts, endings=written, judge=judge)
+    version = _version([text for story in stories for text in (story.prompt, story.ending)])
+    return plan.stage(f"judge {name}", "judgements", compute, facts, version=version, endings=written, judge=judge)
 
 # %% ../../nbs/5_experiment/09_measures.ipynb #c657fb71
 def likelihoods(plan: Plan, name: str, model: Source, measure: Any, stories: list[Story]) -> Stage:

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from ..basics import InputError, digest, make_folder, read_versioned, write_json
 from ..engine.models import keep_freed_memory
 from ..engine.sentences import warn_of_long_endings
+from ..evaluation.language import warn_if_not_english
 from .folder import claim, manifest, write_results
 from .ledger import earlier_run, publishing
 from .pipeline import Pipeline
@@ -35,6 +36,7 @@ class Experiment:
         self.out, self._held = Path(out or default_out(preset, changes)).expanduser(), ExitStack()
         earlier_run(self.out)
         warn_of_long_endings(self.pipeline.data.scored, self.pipeline.settings.stop)
+        warn_if_not_english(self.pipeline.data.scored)
         self.pipeline.check_weights()
         make_folder(self.out)
         with ExitStack() as held:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+import regex
 import sentencex
 
 from ..basics import InputError, digest
@@ -78,9 +79,12 @@ def split_stories(stories: Sequence[Story], seed: int = 0) -> Split:
     return Split(train=order[2 * tenth :], val=order[:tenth], test=order[tenth : 2 * tenth])
 
 # %% ../../nbs/1_stories/02_story.ipynb #2f9bbf63
+_NOT_SPELLING = regex.compile(r"[^\p{L}\p{M}\p{N}]+")  # in many scripts, the vowels are marks
+
+
 def fingerprint(sentences: Iterable[str]) -> str:
     """Lower-cased letters and digits: equal for two copies of a text, however they were punctuated."""
-    return "".join(filter(str.isalnum, "".join(sentences).lower()))
+    return _NOT_SPELLING.sub("", "".join(sentences).lower())
 
 # %% ../../nbs/1_stories/02_story.ipynb #3277e3b9
 def words(text: str) -> list[str]:
