@@ -10,7 +10,7 @@ import transformers
 from hypothesis import settings as hypothesis_settings
 
 import clseg
-from clseg.experiment.bench import random_gpt2
+from clseg.bench.contests import random_gpt2
 from clseg.method.scl import unlikelihood
 
 ROOT = Path(__file__).parents[1]

@@ -23,14 +23,12 @@ from rouge_score.rouge_scorer import RougeScorer
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import clseg
-from clseg.evaluation.consistency import _vader, polarity
-from clseg.evaluation.language import is_foreign, needs_unicode_words, warn_if_not_english
+from clseg.evaluation.language import _vader, is_foreign, needs_unicode_words, polarity, warn_if_not_english, wordnet
+from clseg.evaluation.measures import error_tags, surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
 from clseg.evaluation.significance import compare, paired
-from clseg.evaluation.surface import error_tags, surface
-from clseg.evaluation.wordnet import wordnet
-from clseg.experiment.runs import cautions
-from clseg.experiment.steps import Experiment
+from clseg.notebook import Experiment
+from clseg.report.runs import cautions
 
 RECIPES = ["standard", "openmeva"]
 # A reference, an ending that differs from it in one word, and its number of words.

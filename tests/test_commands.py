@@ -11,9 +11,10 @@ import transformers
 from conftest import CLSEG, ROOT, SAMPLE, flags, tiny_settings
 
 import clseg
-from clseg.experiment.cli import main
-from clseg.experiment.runs import read_rows
-from clseg.experiment.settings import SETTINGS, load_settings
+from clseg.cli import main
+from clseg.experiment.presets import load_settings
+from clseg.report.runs import read_rows
+from clseg.settings import SETTINGS
 
 NOTEBOOK = ROOT / "nbs" / "experiments" / "experiment.ipynb"
 SYSTEMS = {"pt", "ft", "gcl", "clseg", "so", "cr", "rs", "control", "copy_first", "copy_last"}

@@ -12,11 +12,11 @@ from conftest import SAMPLE, flags
 from safetensors.torch import load_file, save_file
 
 import clseg
-from clseg.evaluation import wordnet
-from clseg.experiment.cli import main
+from clseg.cli import main
+from clseg.evaluation import language
 from clseg.experiment.pipeline import Pipeline
-from clseg.experiment.settings import load_settings
-from clseg.experiment.steps import Experiment
+from clseg.experiment.presets import load_settings
+from clseg.notebook import Experiment
 
 
 def cut(path, size=1000):
@@ -148,15 +148,15 @@ def test_offline_nothing_tries_the_network(quick, tmp_path, monkeypatch, capsys,
         monkeypatch.setattr(socket, name, refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     for source in "_from_nltk", "_from_system":
-        monkeypatch.setattr(wordnet, source, lambda: None)
+        monkeypatch.setattr(language, source, lambda: None)
     if switch == "environment":  # which the hub's library reads once, at import
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     quick |= {"download": switch != "setting", "systems": "pt", "control": False, "max_test": 2, "max_cloze": 2}
-    wordnet.wordnet.cache_clear()
+    language.wordnet.cache_clear()
     try:
         Experiment("sample", tmp_path / "run", **quick | {"model": "distilbert/distilgpt2"}).report()
     finally:
-        wordnet.wordnet.cache_clear()
+        language.wordnet.cache_clear()
     assert clseg.Run(tmp_path / "run").metrics["systems"]["pt"]["signature"].endswith("no-synonyms")
     for missing in {"model": "someone/absent"}, {"data_dir": tmp_path / "empty"}, {"stories": "someone/stories"}:
         assert main(["run", "--dry-run", *flags(quick | missing)]) == 2

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import clseg
+from clseg.bench.rivals import authors_endings
 from clseg.engine.decoding import RULES, Decoding, authors, greedy, nucleus
 from clseg.engine.scoring import can_pack
-from clseg.experiment.rivals import authors_endings
 from clseg.stories.story import CAKE
 
 

@@ -13,7 +13,7 @@ import clseg
 from clseg.engine.models import save_model
 from clseg.engine.packing import encode
 from clseg.experiment.pipeline import Pipeline
-from clseg.experiment.settings import load_settings
+from clseg.experiment.presets import load_settings
 from clseg.stories.story import CAKE
 
 WORDS = (

@@ -8,12 +8,12 @@ import torch
 from conftest import breaking_objective
 
 import clseg
+from clseg.bench.contests import random_gpt2
+from clseg.engine.loop import Stepper, Training
 from clseg.engine.packing import encode
 from clseg.engine.scoring import score_endings
-from clseg.engine.training import Stepper, Training
-from clseg.experiment.bench import random_gpt2
 from clseg.method.scl import unlikelihood
-from clseg.method.teaching import story_loss
+from clseg.method.training import story_loss
 
 GPU = torch.cuda.is_available()
 

@@ -11,15 +11,15 @@ import torch
 from conftest import SAMPLE
 
 import clseg
-from clseg.experiment.cli import main
+from clseg.cli import main
 from clseg.experiment.data import Data
-from clseg.experiment.pipeline import Pipeline, in_order
-from clseg.experiment.runs import read_rows
-from clseg.experiment.search import screen
-from clseg.experiment.settings import HardSettings, load_settings
-from clseg.experiment.steps import Experiment
+from clseg.experiment.pipeline import Pipeline, in_order, screen
+from clseg.experiment.presets import load_settings
 from clseg.method.borrowing import opposite_story, other_story, similar_story
 from clseg.method.candidates import copies
+from clseg.notebook import Experiment
+from clseg.report.runs import read_rows
+from clseg.settings import HardSettings
 
 CAST = [
     clseg.Story("a", ("Ann ran. She won.",), "Ann was glad."),

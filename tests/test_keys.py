@@ -7,10 +7,11 @@ import pytest
 from conftest import ROOT
 
 import clseg
-from clseg.experiment import measures
+from clseg.experiment.arms import arms
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.plan import Plan
-from clseg.experiment.settings import SETTINGS, HardSettings, load_settings, without_new_defaults
+from clseg.experiment.presets import load_settings
+from clseg.settings import SETTINGS, HardSettings, without_new_defaults
 
 RELEASED = json.loads((ROOT / "tests" / "format1_keys.json").read_text())
 
@@ -23,7 +24,7 @@ WRITTEN = r"negatives (so|cr|rs)|candidates rs|endings (of base|pt|ft|gcl|clseg|
 def test_only_what_rests_on_written_text_has_a_new_key(preset, request, monkeypatch):
     # Neither the hub's newest commits nor the installed metric packages may move the recorded keys.
     monkeypatch.setattr(Plan, "revision", lambda self, name: name)
-    monkeypatch.setattr(measures, "signature", lambda recipe: recipe)
+    monkeypatch.setattr(arms, "signature", lambda recipe: recipe)
     changes = {} if preset == "sample" else {"data_dir": request.getfixturevalue("corpora")}
     stages, wrong = Pipeline(load_settings(preset, **changes)).stages.values(), set()
     for stage in stages:

@@ -12,7 +12,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 import clseg
-from clseg.evaluation import wordnet
+from clseg.evaluation.language import wordnet
 from clseg.evaluation.significance import compare, paired, verdict
 
 RECIPES = ["standard", "openmeva"]
@@ -59,8 +59,8 @@ def test_meteor_uses_synonyms_and_says_when_it_cannot(monkeypatch, capsys):
     with_synonyms = clseg.score(["car"], ["auto"])
     if "no-synonyms" in with_synonyms["signature"]:
         pytest.skip("WordNet is not available")
-    monkeypatch.setattr("clseg.evaluation.overlap.wordnet", wordnet.wordnet.__wrapped__)
-    monkeypatch.setattr(wordnet, "_from_nltk", lambda: None)
+    monkeypatch.setattr("clseg.evaluation.overlap.wordnet", language.wordnet.__wrapped__)
+    monkeypatch.setattr(language, "_from_nltk", lambda: None)
     monkeypatch.setenv("WNSEARCHDIR", "nowhere")
     tries = []
     monkeypatch.setattr("nltk.download", lambda name, **options: tries.append(name))

@@ -9,7 +9,7 @@ import nbformat
 from conftest import ROOT
 
 import clseg
-from clseg.experiment.settings import SETTINGS
+from clseg.settings import SETTINGS
 
 
 def test_every_notebook_runs():

@@ -8,10 +8,10 @@ from conftest import breaking_objective
 from torch.nn.functional import logsigmoid, softplus
 
 import clseg
+from clseg.bench.rivals import trl_dpo
 from clseg.engine.packing import encode
-from clseg.experiment.rivals import trl_dpo
 from clseg.method.objectives import OBJECTIVES
-from clseg.method.teaching import Contrasted, story_loss
+from clseg.method.training import Contrasted, story_loss
 from clseg.stories.story import CAKE
 
 STORIES = [

@@ -7,8 +7,8 @@ import pytest
 from conftest import ROOT, SAMPLE, flags
 
 import clseg
-from clseg.experiment.cli import main
-from clseg.experiment.steps import Experiment
+from clseg.cli import main
+from clseg.notebook import Experiment
 
 MINE = ["trash/draft.txt", "done/chapter1/text.txt", "partial/notes.txt", "claims/insurance.json"]
 

@@ -10,10 +10,11 @@ from conftest import SAMPLE
 
 import clseg
 from clseg.experiment.pipeline import Pipeline
-from clseg.experiment.pruning import entries, prune
-from clseg.experiment.runs import read_rows
-from clseg.experiment.settings import SETTINGS, HardSettings, MachineSettings, load_settings
-from clseg.experiment.steps import Experiment
+from clseg.experiment.presets import load_settings
+from clseg.experiment.store import entries, prune
+from clseg.notebook import Experiment
+from clseg.report.runs import read_rows
+from clseg.settings import SETTINGS, HardSettings, MachineSettings
 
 SCL = {"train gcl", "train clseg", "train so", "train cr", "train rs"}
 SO, CR, RS = ({f"negatives {kind}", f"train {kind}", "train clseg"} for kind in ("so", "cr", "rs"))

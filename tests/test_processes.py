@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import clseg
 from clseg.experiment.pipeline import Pipeline
-from clseg.experiment.settings import load_settings
-from clseg.experiment.steps import Experiment
+from clseg.experiment.presets import load_settings
+from clseg.notebook import Experiment
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="results are exact only on a CPU")
 

@@ -10,13 +10,14 @@ from conftest import ROOT
 
 import clseg
 from clseg.engine.decoding import Decoding
-from clseg.engine.training import Training
-from clseg.evaluation.ratings import score_study
-from clseg.experiment import contrasts
+from clseg.engine.loop import Training
+from clseg.experiment import recipes
 from clseg.experiment.pipeline import Pipeline
-from clseg.experiment.pruning import prune
-from clseg.experiment.report import write_report
-from clseg.experiment.settings import SETTINGS, load_settings
+from clseg.experiment.presets import load_settings
+from clseg.experiment.store import prune
+from clseg.report.page import write_report
+from clseg.report.study import score_study
+from clseg.settings import SETTINGS
 
 STORED = ROOT / "tests" / "format1"
 PUBLIC = {
@@ -60,7 +61,7 @@ def test_a_format_1_cache_is_reused_apart_from_its_written_text(tmp_path, monkey
 
 
 def test_a_format_1_checkpoint_goes_on(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(contrasts, "WRITING", 1)  # so that the stored negatives, which it was trained on, are used
+    monkeypatch.setattr(recipes, "WRITING", 1)  # so that the stored negatives, which it was trained on, are used
     monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
     pipeline = Pipeline(load_settings("stored"))
     pipeline.build(pipeline.models[:1])
@@ -79,17 +80,18 @@ def test_a_newer_format_is_refused(tmp_path):
         clseg.Run(tmp_path)
 
 
-LAYERS = ["basics", "stories", "engine", "method", "evaluation", "experiment"]
+LAYERS = ["basics", "settings", "stories", "engine", "method", "evaluation", "experiment", "report"]
+LAYERS += ["notebook", "launch", "bench", "cli"]
 
 
 def upward_imports(source, layer):
     """The layers above `layer` that this source imports, in any form and at any depth."""
-    used = set()
+    used, within = set(), f"clseg.{layer}." if (ROOT / "clseg" / layer).is_dir() else "clseg."
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             used |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            package = ["", f"clseg.{layer}.", "clseg."][node.level] + (f"{node.module}." if node.module else "")
+            package = ["", within, "clseg."][node.level] + (f"{node.module}." if node.module else "")
             used |= {package + alias.name for alias in node.names}
     inside = {name.split(".")[1] for name in used if name.startswith("clseg.")}
     return inside - {*LAYERS[: LAYERS.index(layer) + 1]}
@@ -98,6 +100,6 @@ def upward_imports(source, layer):
 def test_imports_run_one_way():
     for form in "from clseg.method.scl import x", "from ..method import scl", "import clseg.method.scl":
         assert upward_imports(f"def late():\n    {form}", "engine") == {"method"}
-    for path in [ROOT / "clseg" / "basics.py", *(ROOT / "clseg").glob("*/*.py")]:
+    for path in (ROOT / "clseg").rglob("[!_]*.py"):
         layer = path.stem if path.parent.name == "clseg" else path.parent.name
         assert not upward_imports(path.read_text(), layer), path

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from clseg.evaluation.rating_page import SCALES, rating_page
+from clseg.report.rating_page import SCALES, rating_page
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import clseg
-from clseg.engine.sentences import first_sentence
-from clseg.stories.story import split_sentences
+from clseg.engine.stopping import first_sentence
+from clseg.stories.text import split_sentences
 
 
 @pytest.mark.parametrize(

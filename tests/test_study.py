@@ -10,9 +10,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import clseg
-from clseg.evaluation.rating_page import SCALES
-from clseg.evaluation.ratings import agreement, score_study
-from clseg.evaluation.study import make_study
+from clseg.report.rating_page import SCALES
+from clseg.report.study import agreement, make_study, score_study
 
 HOSTILE = '=1+1 </script><img src=x onerror="document.title=1"> & "so"'
 STORIES = [clseg.Story(name, (f"Story {name}.",), "Gold.") for name in "ab"]

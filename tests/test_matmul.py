@@ -1,0 +1,37 @@
+"""oneDNN's products against PyTorch's own, on any processor that has the library."""
+
+import pytest
+import torch
+import transformers
+
+from clseg.engine import matmul
+from clseg.engine.loop import Training, prepared
+from clseg.engine.packing import Encoded
+from clseg.engine.scoring import score_endings
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+
+SIZE = {"vocab_size": 5000, "hidden_size": 128, "num_hidden_layers": 2, "bos_token_id": 1, "eos_token_id": 2}
+CONFIGS = {
+    "gpt2": transformers.GPT2Config(**SIZE, n_head=2),
+    "llama": transformers.LlamaConfig(**SIZE, num_attention_heads=2, intermediate_size=256),
+}
+BATCH = [Encoded("a", [*range(3, 20)], [[4, 5, 4999, 2], [7, 2]]), Encoded("b", [5], [[0, 2]])]
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"lora_rank": 4}], ids=str)
+@pytest.mark.parametrize("family", CONFIGS)
+def test_onednn_gives_the_same_loss_and_gradients(monkeypatch, family, options):
+    results, calls = [], []
+    for faster in False, True:
+        monkeypatch.setattr(matmul, "_onednn_is_faster", lambda faster=faster: faster)
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family])
+        with prepared(model, Training(**options)), torch.profiler.profile() as profiler:
+            scores = score_endings(model, BATCH)
+            loss = scores.per_ending(scores.log_p).mean()
+            loss.backward()
+            results.append([loss, *(weight.grad for weight in model.parameters() if weight.requires_grad)])
+        calls.append(sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()))
+    assert calls[0] == 0 < calls[1]
+    torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=1e-4)
