@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/6_appendix/15_cli.ipynb #c85c94e6
+# %% ../nbs/6_appendix/15_cli.ipynb #b378ab59
 import argparse
 import io
 import json
@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from .basics import InputError, notice
 from .experiment.presets import load_settings
-from .settings import SETTINGS, parse
+from .settings import SETTINGS, Decoding, parse
 
 # %% ../nbs/6_appendix/15_cli.ipynb #cb0cea48
 # Each command imports what it needs when it runs, so that `clseg --help` never waits for torch.
@@ -58,19 +58,10 @@ def _stories(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> None:
     from clseg.stories.readers import read_stories
 
-    allowed = (
-        "decoding",
-        "stop",
-        "max_new_tokens",
-        "beams",
-        "top_p",
-        "temperature",
-        "repetition_penalty",
-        "decode_batch",
-    )
+    allowed = vars(Decoding())
     options = {name: parse(name, value) for name, value in args.p}
-    for name in options.keys() - {*allowed, "seed"}:
-        raise InputError(f"generate does not use the setting {name}; it takes seed, {', '.join(allowed)}")
+    for name in options.keys() - allowed.keys():
+        raise InputError(f"generate does not use the setting {name}; it takes {', '.join(allowed)}")
     options["seed"], *others = options.get("seed", [0])
     if others:
         raise InputError("generate takes one seed")
@@ -86,9 +77,9 @@ def _generate(args: argparse.Namespace) -> None:
         endings = generate(*model, stories, progress=True, **options)
     else:
         from clseg.method.candidates import best_endings
-        from clseg.method.systems import load_helper
+        from clseg.method.systems import HELPERS
 
-        verifier = load_helper("verifier", args.verifier, "verifying")
+        verifier = HELPERS["verifier"].at(args.verifier, "verifying")
         endings = best_endings(*model, stories, verifier, args.best_of, progress=True, **options)
     _print({"id": story.id, "ending": ending} for story, ending in zip(stories, endings, strict=True))
 
@@ -138,9 +129,9 @@ def _cache(args: argparse.Namespace) -> None:
     store = Store(args.cache_dir)
     found = entries(store) if args.action == "list" else prune(store, args.days)
     for e in found:
-        print(f"{e['bytes'] / 1e6:9.1f} MB {e['days']:6.1f} days  {e['state']:<8} {e['key']:<37} {e['name']}")
+        print(f"{e.size / 1e6:9.1f} MB {e.days:6.1f} days  {e.state:<8} {e.path.name:<37} {e.name}")
     done = "in" if args.action == "list" else "removed from"
-    notice(f"{len(found)} stages, {sum(entry['bytes'] for entry in found) / 1e9:.2f} GB, {done} {store.root}")
+    notice(f"{len(found)} stages, {sum(entry.size for entry in found) / 1e9:.2f} GB, {done} {store.root}")
 
 
 def _bench(args: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['without_progress_bars', 'run']
 
-# %% ../nbs/3_experiments/11_launching.ipynb #01e1b905
+# %% ../nbs/3_experiments/11_launching.ipynb #1488ca60
 import re
 import sys
 import tempfile

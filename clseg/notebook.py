@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Experiment']
 
-# %% ../nbs/3_experiments/10_notebook.ipynb #857de28e
+# %% ../nbs/3_experiments/10_notebook.ipynb #06ee8107
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -49,13 +49,13 @@ class Experiment:
 
     def _trained(self, stages: list[Stage]) -> pd.DataFrame:
         self.pipeline.build(stages)
-        logs = {s.name.removeprefix("train "): self.pipeline.plan.result(s) for s in stages if s.kind == "model"}
+        logs = {s.subject: self.pipeline.plan.result(s) for s in stages if s.kind == "model"}
         rows = {name: {"steps": len(log)} | {f"last {k}": v for k, v in log[-1].items()} for name, log in logs.items()}
         return pd.DataFrame.from_dict(rows, orient="index").round(3)
 
     def train_helpers(self) -> pd.DataFrame:
         """Train the base, counterfactual, sentiment and reversed models, as far as the systems need them."""
-        return self._trained(list(self.pipeline.helpers.values()))
+        return self._trained(self.pipeline.helpers)
 
     def data(self) -> pd.DataFrame:
         """How many stories were read, removed and used. Call it after `train_helpers`."""
@@ -74,7 +74,7 @@ class Experiment:
         """Write and measure every system's endings. Shows the first story's."""
         self.pipeline.build(self.pipeline.measures)
         story = self.pipeline.data.scored[0]
-        first = {arm.name: self.pipeline.plan.result(arm.stages["endings"])[0] for arm in self.pipeline.arms}
+        first = {arm.name: self.pipeline.plan.result(arm.endings)[0] for arm in self.pipeline.arms}
         return pd.DataFrame({"text": {"context": story.prompt, "gold": story.ending, **first}})
 
     def report(self) -> str:

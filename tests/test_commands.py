@@ -70,7 +70,7 @@ def test_papermill_itself_gives_the_same_run_from_the_cache(whole, tmp_path, cap
 
 
 def test_the_notebook_lists_every_setting_and_refuses_others():
-    assert set(papermill.inspect_notebook(NOTEBOOK)) == {"preset", "out", *SETTINGS}
+    assert list(papermill.inspect_notebook(NOTEBOOK)) == ["preset", "out", *SETTINGS], "./run export"
     first, parameters, third = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"][
         :3
     ]
@@ -95,6 +95,7 @@ def test_values_are_parsed_by_their_type(given):
         ("run -p epochs 0", "epochs must be above 0"),
         ("run -p alpha nan", "alpha must be a number"),
         ("run -p systems clsge", "did you mean 'clseg'"),
+        ("run -p negative_decoding gredy", "did you mean 'greedy'"),
         ("run -p systems own", "column of negatives"),
         ("run -p case_ids nope", "not among the scored stories"),
         ("run -p model ./no/such/model", "unknown model './no/such/model'"),

@@ -6,8 +6,9 @@ import transformers
 
 import clseg
 from clseg.bench.rivals import authors_endings
-from clseg.engine.decoding import RULES, Decoding, authors, greedy, nucleus
+from clseg.engine.decoding import RULES, authors, greedy, nucleus
 from clseg.engine.scoring import can_pack
+from clseg.settings import Decoding
 from clseg.stories.story import CAKE
 
 

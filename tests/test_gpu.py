@@ -9,11 +9,12 @@ from conftest import breaking_objective
 
 import clseg
 from clseg.bench.contests import random_gpt2
-from clseg.engine.loop import Stepper, Training
+from clseg.engine.loop import Stepper
 from clseg.engine.packing import encode
 from clseg.engine.scoring import score_endings
 from clseg.method.scl import unlikelihood
 from clseg.method.training import story_loss
+from clseg.settings import Training
 
 GPU = torch.cuda.is_available()
 

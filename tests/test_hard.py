@@ -19,7 +19,7 @@ from clseg.method.borrowing import opposite_story, other_story, similar_story
 from clseg.method.candidates import copies
 from clseg.notebook import Experiment
 from clseg.report.runs import read_rows
-from clseg.settings import HardSettings
+from clseg.settings import RecipeSettings
 
 CAST = [
     clseg.Story("a", ("Ann ran. She won.",), "Ann was glad."),
@@ -88,7 +88,7 @@ EFFECTS = {
 }
 
 
-@pytest.mark.parametrize("name", vars(HardSettings()))
+@pytest.mark.parametrize("name", vars(RecipeSettings()))
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
     value, expected = EFFECTS[name]
     if value is COPY:
@@ -166,7 +166,7 @@ def test_a_plugin_keeps_names_that_became_built_in(quick, tmp_path):
     pipeline = Pipeline(load_settings("sample", **quick, plugin=tmp_path / "old.py", systems="hard"))
     pipeline.build(pipeline.models[:1])
     assert pipeline.plan.result(pipeline.models[0])[0] == {"mine": 0}
-    assert pipeline.plan.result(pipeline.negatives["similar"])[0]["text"] == "Mine."
+    assert pipeline.plan.result(pipeline.negatives["similar"])[0].text == "Mine."
 
 
 def test_generate_returns_the_best_of_several(quick, capsys):

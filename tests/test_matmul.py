@@ -5,9 +5,10 @@ import torch
 import transformers
 
 from clseg.engine import matmul
-from clseg.engine.loop import Training, prepared
+from clseg.engine.loop import prepared
 from clseg.engine.packing import Encoded
 from clseg.engine.scoring import score_endings
+from clseg.settings import Training
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 

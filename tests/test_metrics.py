@@ -12,7 +12,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 import clseg
-from clseg.evaluation.language import wordnet
+from clseg.evaluation import language
 from clseg.evaluation.significance import compare, paired, verdict
 
 RECIPES = ["standard", "openmeva"]

@@ -11,7 +11,7 @@ import clseg
 from clseg.bench.rivals import trl_dpo
 from clseg.engine.packing import encode
 from clseg.method.objectives import OBJECTIVES
-from clseg.method.training import Contrasted, story_loss
+from clseg.method.training import Contrasted, Referenced, story_loss
 from clseg.stories.story import CAKE
 
 STORIES = [
@@ -51,7 +51,8 @@ def assert_same(model, ours, theirs):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_each_objective_gives_its_oracles_loss_and_gradients(tiny, name):
     examples, alpha = encode(tiny[1], STORIES, 256), 500 if "unlikelihood" in name else 2
-    loss = story_loss(OBJECTIVES[name], alpha, dict(zip(map(id, examples), REFERENCE, strict=True)))
+    examples = [Referenced(**vars(story), reference=own) for story, own in zip(examples, REFERENCE, strict=True)]
+    loss = story_loss(OBJECTIVES[name].function, alpha)
     expected = [
         oracle(name, read(*tiny, s, s.ending), [read(*tiny, s, text) for text in s.negatives.values()], given, alpha)
         for s, given in zip(STORIES, REFERENCE, strict=True)
@@ -62,7 +63,7 @@ def test_each_objective_gives_its_oracles_loss_and_gradients(tiny, name):
 def test_a_twin_is_the_gold_ending_after_another_context(tiny):
     twin = replace(STORIES[2], context=("The sun shone all day.",), negatives={})
     cake, one, moved = encode(tiny[1], [CAKE, STORIES[2], twin], 256)
-    ours = story_loss(OBJECTIVES["ranking"], 1.0)(tiny[0], [cake, Contrasted("one", one, moved)])
+    ours = story_loss(OBJECTIVES["ranking"].function, 1.0)(tiny[0], [cake, Contrasted("one", one, moved)])
     expected = 0
     for story, extra in (CAKE, []), (STORIES[2], [read(*tiny, twin, twin.ending)]):
         negatives = [read(*tiny, story, text) for text in story.negatives.values()]

@@ -14,7 +14,7 @@ from clseg.experiment.presets import load_settings
 from clseg.experiment.store import entries, prune
 from clseg.notebook import Experiment
 from clseg.report.runs import read_rows
-from clseg.settings import SETTINGS, HardSettings, MachineSettings
+from clseg.settings import SETTINGS, MachineSettings, RecipeSettings
 
 SCL = {"train gcl", "train clseg", "train so", "train cr", "train rs"}
 SO, CR, RS = ({f"negatives {kind}", f"train {kind}", "train clseg"} for kind in ("so", "cr", "rs"))
@@ -86,7 +86,7 @@ def invalidated(before, after):
 
 
 # Those that describe the system `hard` have a table of their own, in test_hard.py.
-@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in vars(HardSettings())])
+@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in vars(RecipeSettings())])
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
     value, method, measures = EFFECTS[name]
     if value is COPY:
@@ -147,7 +147,7 @@ def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, ca
     alive = Experiment("sample", first.path, **quick)
     store = alive.pipeline.store
     assert prune(store, days=1) == [] and prune(store, days=0)
-    assert {entry["key"] for entry in entries(store)} == set(alive.pipeline.stages)
+    assert {entry.path.name for entry in entries(store)} == set(alive.pipeline.stages)
     alive.report()
     assert prune(store, days=0) and entries(store) == []
     assert clseg.load_model(first.path / "models" / "so")

@@ -92,6 +92,6 @@ def test_two_processes_give_what_one_does(quick, tmp_path):
         weights = {name: weight for name, weight in weights.items() if not name.endswith("c_attn.bias")}
         results.append((plan.result(pipeline.negatives["so"]), plan.result(so), weights))
     (negatives, log, weights), (spread_negatives, spread_log, spread_weights) = results
-    assert spread_negatives == negatives and len({row["id"] for row in negatives}) == len(negatives) == 41
+    assert spread_negatives == negatives and len({row.id for row in negatives}) == len(negatives) == 41
     assert spread_log == [pytest.approx(step, rel=1e-4) for step in log]
     torch.testing.assert_close(spread_weights, weights, atol=2e-5, rtol=0)

@@ -9,15 +9,13 @@ import pytest
 from conftest import ROOT
 
 import clseg
-from clseg.engine.decoding import Decoding
-from clseg.engine.loop import Training
-from clseg.experiment import recipes
+from clseg.experiment import helpers
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.experiment.store import prune
 from clseg.report.page import write_report
 from clseg.report.study import score_study
-from clseg.settings import SETTINGS
+from clseg.settings import SETTINGS, Decoding, Training
 
 STORED = ROOT / "tests" / "format1"
 PUBLIC = {
@@ -57,11 +55,11 @@ def test_a_format_1_cache_is_reused_apart_from_its_written_text(tmp_path, monkey
     pipeline = Pipeline(load_settings("stored"))
     states = {row["stage"]: row["state"] for row in pipeline.outline()}
     assert [states[name] for name in ("train base", "negatives so")] == ["cached", "would run"]
-    assert [entry["state"] for entry in prune(pipeline.store, days=0)] == ["done", "done", "partial"]
+    assert [entry.state for entry in prune(pipeline.store, days=0)] == ["done", "done", "partial"]
 
 
 def test_a_format_1_checkpoint_goes_on(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(recipes, "WRITING", 1)  # so that the stored negatives, which it was trained on, are used
+    monkeypatch.setattr(helpers, "WRITING", 1)  # so that the stored negatives, which it was trained on, are used
     monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
     pipeline = Pipeline(load_settings("stored"))
     pipeline.build(pipeline.models[:1])

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import clseg
-from clseg.engine.loop import Training, fit
+from clseg.engine.loop import fit
 from clseg.engine.models import load_classifier
 from clseg.method.sentiment import labeller, train_sentiment
+from clseg.settings import Training
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@
 __all__ = ['PARTS', 'Comparison', 'interleave', 'profile', 'spread', 'Arena', 'bench_train', 'bench_memory', 'bench_dpo',
            'bench_decode', 'bench_scaling', 'random_gpt2', 'bench', 'as_text']
 
-# %% ../../nbs/6_appendix/14_bench.ipynb #50a79daf
+# %% ../../nbs/6_appendix/14_bench.ipynb #f5a2e2df
 import copy
 import math
 import tempfile
@@ -26,15 +26,16 @@ from tqdm import tqdm
 from ..basics import FORMAT, InputError, notice, write_jsonl
 from . import rivals
 from ..engine.decoding import generate
-from ..engine.loop import Stepper, Training, batches
+from ..engine.loop import Stepper, batches
 from ..engine.matmul import product
 from ..engine.models import Model, Tokenizer, fuse_gelu, keep_freed_memory, load_model, processes, window
 from ..engine.packing import Encoded, encode, micro_batches, pack
 from ..experiment.presets import shipped
 from ..method.objectives import dpo
 from ..method.scl import unlikelihood
-from ..method.training import story_loss
+from ..method.training import Referenced, story_loss
 from ..report.results import hardware
+from ..settings import Training
 from ..stories.readers import read_finished, read_stories
 from ..stories.story import Story
 
@@ -184,7 +185,8 @@ def bench_dpo(arena: Arena) -> list[Comparison]:
         # Against its own scores DPO's loss is always log 2, which would agree with anything. So swap them.
         batch["ref_chosen_logps"], batch["ref_rejected_logps"] = batch["ref_rejected_logps"], batch["ref_chosen_logps"]
         pairs = torch.stack([batch["ref_chosen_logps"], batch["ref_rejected_logps"]], 1).tolist()
-        loss = story_loss(partial(dpo, dpo_beta=trainer.beta), 1.0, dict(zip(map(id, stories), pairs, strict=True)))
+        stories = [Referenced(**vars(story), reference=pair) for story, pair in zip(stories, pairs, strict=True)]
+        loss = story_loss(partial(dpo, dpo_beta=trainer.beta), 1.0)
         ours = partial(_our_step, Stepper(arena.model, loss, Training()), stories)
         theirs = partial(rivals.trl_step, trainer, batch)
         arena.dropout(False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['padded_pass', 'plain_step', 'authors_step', 'trl_dpo', 'trl_step', 'authors_endings', 'generate_endings']
 
-# %% ../../nbs/6_appendix/13_rivals.ipynb #02c052d4
+# %% ../../nbs/6_appendix/13_rivals.ipynb #be19732e
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -7,7 +7,7 @@ __all__ = ['Model', 'Tokenizer', 'processes', 'keep_freed_memory', 'fuse_gelu', 
            'end_tokens', 'without_preferences', 'save_model', 'window', 'precision', 'evaluating', 'memory_advice',
            'classify', 'contradiction_label', 'contradicts', 'embed']
 
-# %% ../../nbs/5_engine/02_models.ipynb #3a62e054
+# %% ../../nbs/5_engine/02_models.ipynb #491cd6c4
 import ctypes
 import platform
 from collections.abc import Callable, Iterator, Sequence

@@ -6,7 +6,7 @@
 __all__ = ['log_odds', 'plain_log_odds', 'OutputLayer', 'has_plain_head', 'packed_log_odds', 'can_pack', 'reach', 'Scores',
            'score_endings', 'log_likelihoods']
 
-# %% ../../nbs/5_engine/04_scoring.ipynb #36659907
+# %% ../../nbs/5_engine/04_scoring.ipynb #163b5213
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ from clseg.engine.packing import (
     Packed,
     attention_mask,
     encode,
-    micro_batches,
+    even_parts,
     pack,
     packed_width,
     to_device,
@@ -246,12 +246,14 @@ def log_likelihoods(
 ) -> list[list[float]]:
     """The log-probability of each story's gold ending and then of its negatives: a mean over tokens, or a sum."""
     encoded = encode(tokenizer, stories, window(model))
-    found: dict[int, list[float]] = {}
-    groups = (encoded[start : start + 512] for start in range(0, len(encoded), 512))
-    parts = [part for group in groups for part in micro_batches(group, token_budget(model, micro_tokens))]
+    found: list[list[float]] = [[] for _ in encoded]
+    sizes, budget = [len(story) for story in encoded], token_budget(model, micro_tokens)
+    starts = range(0, len(sizes), 512)
+    parts = [[start + n for n in part] for start in starts for part in even_parts(sizes[start : start + 512], budget)]
     with evaluating(model), memory_advice("micro_tokens"):
         for part in tqdm(parts, desc=name, unit="batch", disable=not name):
-            scores = score_endings(model, part)
+            scores = score_endings(model, [encoded[index] for index in part])
             values = scores.per_ending(scores.log_p) * (scores.mask.sum(-1) if summed else 1)
-            found.update(zip(map(id, part), values.tolist(), strict=True))
-    return [found[id(story)][: len(story.endings)] for story in encoded]
+            for index, row in zip(part, values.tolist(), strict=True):
+                found[index] = row[: len(encoded[index].endings)]
+    return found

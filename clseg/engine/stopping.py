@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STOPS', 'first_line', 'first_sentence', 'warn_of_long_endings', 'Openings', 'openings']
 
-# %% ../../nbs/5_engine/06_stopping.ipynb #b4c169ca
+# %% ../../nbs/5_engine/06_stopping.ipynb #fbb5616e
 import re
 import warnings
 from collections.abc import Callable, Sequence

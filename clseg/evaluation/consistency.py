@@ -18,19 +18,19 @@ from ..stories.story import Story
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #8429a574
 def cloze(
-    model: Model, tokenizer: Tokenizer, stories: Sequence[Story], name: str = "", micro_tokens: int = 0
+    model: Model, tokenizer: Tokenizer, cloze_stories: Sequence[Story], name: str = "", micro_tokens: int = 0
 ) -> dict[str, list[float]]:
     """100 for each story whose right ending beats its wrong one, with the context and with it withheld."""
-    versions = {"cloze": stories, "cloze_no_context": [replace(story, context=()) for story in stories]}
+    versions = {"cloze": cloze_stories, "cloze_no_context": [replace(story, context=()) for story in cloze_stories]}
     scores = {key: log_likelihoods(model, tokenizer, version, name, micro_tokens) for key, version in versions.items()}
     return {key: [100.0 * (right > wrong) for right, wrong in pairs] for key, pairs in scores.items()}
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #d04761a6
 def gold_likelihood(
-    model: Model, tokenizer: Tokenizer, stories: Sequence[Story], name: str = "", micro_tokens: int = 0
+    model: Model, tokenizer: Tokenizer, judged_stories: Sequence[Story], name: str = "", micro_tokens: int = 0
 ) -> dict[str, list[float]]:
     """Each gold ending's loss a token and token count, and 100 where it is likelier after the true order."""
-    stories = [replace(story, negatives={}) for story in stories]
+    stories = [replace(story, negatives={}) for story in judged_stories]
     true = [gold for (gold,) in log_likelihoods(model, tokenizer, stories, name, micro_tokens)]
     shuffles = {index: other for index, story in enumerate(stories) if (other := reorder(story, seed=0))}
     after_shuffle = log_likelihoods(model, tokenizer, list(shuffles.values()), name, micro_tokens)

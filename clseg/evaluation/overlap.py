@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Rouges', 'ROUGES', 'RECIPES', 'meteor', 'common_subsequence', 'standard_pair', 'standard_corpus', 'openmeva_pair',
-           'Recipe', 'signature', 'score_each', 'score']
+           'MetricRecipe', 'signature', 'score_each', 'score']
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #3c15f80e
 import warnings
@@ -170,7 +170,7 @@ def openmeva_pair(ending: str, *references: str, any_script: bool = False) -> di
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #4d75835b
 @dataclass(frozen=True)
-class Recipe:
+class MetricRecipe:
     """Scores of one ending (0–1) and of the whole set (0–100), their packages, and their parts made for English."""
 
     pair: Callable[..., dict[str, float]]
@@ -180,13 +180,13 @@ class Recipe:
 
 
 RECIPES = {
-    "standard": Recipe(
+    "standard": MetricRecipe(
         standard_pair,
         standard_corpus,
         ("sacrebleu", "rouge-score", "nltk"),
         "METEOR's stems and synonyms, and ROUGE's stemmer",
     ),
-    "openmeva": Recipe(openmeva_pair, lambda endings, references: {}, ("rouge", "nltk")),
+    "openmeva": MetricRecipe(openmeva_pair, lambda endings, references: {}, ("rouge", "nltk")),
 }
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data']
 
-# %% ../../nbs/3_experiments/03_data.ipynb #c287604e
+# %% ../../nbs/3_experiments/03_data.ipynb #ccbb0def
 import random
 from functools import cached_property
 from pathlib import Path

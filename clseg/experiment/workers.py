@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch_command', 'make_with_workers', 'end_with']
 
-# %% ../../nbs/6_appendix/12_workers.ipynb #e7e9d793
+# %% ../../nbs/6_appendix/12_workers.ipynb #8510f6d8
 import os
 import shlex
 import socket

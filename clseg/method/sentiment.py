@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labeller', 'TAGS', 'labeller', 'train_sentiment', 'sentiment_accuracy', 'tagged', 'reversal_examples']
 
-# %% ../../nbs/1_paper/02_sentiment.ipynb #ecc00b07
+# %% ../../nbs/1_paper/02_sentiment.ipynb #2c312010
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
-from ..engine.loop import Log, Training, fit
+from ..engine.loop import Log, fit
 from ..engine.models import Model, Tokenizer, classify, window
 from ..engine.packing import to_device
+from ..settings import Training
 from ..stories.story import Story
 
 # %% ../../nbs/1_paper/02_sentiment.ipynb #f4f5410a

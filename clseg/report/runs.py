@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEDGER', 'Run', 'read_rows', 'cautions', 'remove_ours', 'earlier_run', 'publishing']
 
-# %% ../../nbs/4_reports/02_runs.ipynb #3c649e3e
+# %% ../../nbs/4_reports/02_runs.ipynb #41d99abe
 import json
 import shutil
 from collections.abc import Iterator
@@ -16,10 +16,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..basics import FORMAT, InputError, make_folder, notice, read_json, read_versioned, write_json
+from ..basics import FORMAT, InputError, make_folder, notice, read_json, read_versioned, unknown, write_json
 from ..evaluation.language import language_caution
 from ..experiment.store import Seal, files_in, holds, is_readable, seal
-from ..settings import unknown
 from ..stories.story import Story
 
 # %% ../../nbs/4_reports/02_runs.ipynb #9166fd80

@@ -6,7 +6,7 @@
 __all__ = ['SOURCE', 'SST2_CREDIT', 'REMOTES', 'Remote', 'blob_id', 'fetch', 'fetch_sst2', 'downloads', 'Rewrite',
            'read_timetravel', 'read_sst2', 'HeldOut', 'locate']
 
-# %% ../../nbs/6_appendix/07_corpora.ipynb #f4ba333e
+# %% ../../nbs/6_appendix/07_corpora.ipynb #b877e40e
 import hashlib
 import time
 from collections.abc import Iterable, Iterator, Sequence

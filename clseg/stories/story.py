@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAKE', 'Story', 'Split', 'shuffled', 'split_stories', 'fingerprint', 'words']
 
-# %% ../../nbs/1_paper/01_stories.ipynb #aea82444
+# %% ../../nbs/1_paper/01_stories.ipynb #6c2a66ec
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

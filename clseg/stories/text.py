@@ -6,7 +6,7 @@
 __all__ = ['Lines', 'split_sentences', 'unpacked', 'exchange', 'ends_sentence', 'text_in', 'reply', 'Sentences', 'sentences_in',
            'text_rows']
 
-# %% ../../nbs/6_appendix/04_text.ipynb #92196f66
+# %% ../../nbs/6_appendix/04_text.ipynb #ecced22f
 import ast
 import json
 import re

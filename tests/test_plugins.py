@@ -1,0 +1,100 @@
+"""One function and one row of a plugin reach the keys, the tables, the figures and the verdict."""
+
+import pytest
+
+import clseg
+from clseg.experiment.pipeline import Pipeline
+from clseg.experiment.presets import load_settings
+from clseg.notebook import Experiment
+from clseg.report import exhibits
+
+EVERY_TABLE = """
+from clseg import Negative
+
+def echo(stories):
+    return [Negative(story.id, text) for story in stories for text in story.context]
+
+def opening(negatives, stories):
+    return [n for n in negatives if n.text != stories[n.id].context[0]]
+
+def push(scores, alpha, sharpness):
+    return {"push": sharpness * alpha * scores.per_ending(scores.log_p)[:, 0]}
+
+def runner_up(logits, seen, draws, config):
+    return logits.topk(2).indices[:, 1]
+
+def letters(endings):
+    return [len(text) for text in endings]
+
+def loss(model, tokenizer, stories):
+    import clseg
+    return [clseg.scl_loss(model, tokenizer, [story]).item() for story in stories]
+
+NEGATIVES, FILTERS, OBJECTIVES = {"echo": echo}, {"opening": opening}, {"push": push}
+RULES = {"second": {"function": runner_up, "reads": ()}}
+MEASURES = {"letters": letters, "own_loss": {"function": loss, "label": "my loss", "better": -1, "group": "Mine"}}
+"""
+CHOSEN = {
+    "systems": "hard",
+    "hard_negatives": "echo",
+    "filters": "opening",
+    "hard_objective": "push",
+    "decoding": "second",
+}
+
+
+def planned(quick, tmp_path, source, **changes):
+    (tmp_path / "plugin.py").write_text(source)
+    return Pipeline(load_settings("sample", **quick | changes, plugin=tmp_path / "plugin.py"))
+
+
+def test_a_row_of_every_table_reaches_the_report(quick, tmp_path):
+    (tmp_path / "plugin.py").write_text(EVERY_TABLE)
+    quick |= CHOSEN | {"plugin": tmp_path / "plugin.py", "lr": 1e-2, "max_test": 0, "stories": "", "eval_split": "test"}
+    Experiment("sample", tmp_path / "run", **quick).report()
+    run, (model, tokenizer) = clseg.Run(tmp_path / "run"), clseg.load_model(tmp_path / "run" / "models" / "hard")
+    assert run.metrics["filters"]["hard_echo"] == {"candidates": 192, "not opening": 144, "kept": 48}
+    endings = list(run.endings("hard").values())
+    assert endings != clseg.generate(model, tokenizer, run.stories, max_new_tokens=6)
+    assert exhibits.tables(run)["consistency"].loc["hard", "letters"] == sum(map(len, endings)) / 12
+    assert "own_loss" not in run.metrics["systems"]["copy_last"] and "letters" in run.metrics["yardsticks"]["gold"]
+    assert "my loss (lower is better)" in [panel.get_title() for panel in exhibits.differences(run).axes]
+    assert "Mine: worse my loss" in run.metrics["verdict"]["hard"]
+
+
+def test_editing_a_plugin_reruns_only_what_uses_it(quick, tmp_path):
+    old, new = (planned(quick, tmp_path, EVERY_TABLE + edit, systems="pt") for edit in ("", "# edited"))
+    assert {stage.kind for key, stage in new.stages.items() if key not in old.stages} == {"measure"}
+    old, new = (planned(quick, tmp_path, EVERY_TABLE, **CHOSEN, sharpness=value) for value in (1, 2))
+    assert old.models[0].key != new.models[0].key
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("MEASURE = {'n': len}", "unknown table 'MEASURE'; did you mean 'MEASURES'"),
+        ("import clseg\nSystems = {'a': clseg.System()}", "did you mean 'SYSTEMS'"),
+        ("MEASURES = {'mine': {'function': len, 'lable': 'x'}}", r"MEASURES\['mine'\] must be a function, or a dict"),
+        ("MEASURES = {'mine': lambda ending: []}", "unknown argument 'ending'; did you mean 'endings'"),
+        ("MEASURES = {'cloze': lambda endings: []}", "'cloze' is built in"),
+    ],
+)
+def test_a_faulty_plugin_is_refused_before_any_work(quick, tmp_path, source, message):
+    with pytest.raises(clseg.InputError, match=message):
+        planned(quick, tmp_path, source)
+
+
+def test_a_plugins_own_constants_are_not_tables(quick, tmp_path):
+    source = "EDITS = {'up': str.upper}\nRULES = {'glad': 'sad'}\nSPARE = {'a': 1}\n"
+    source += "NEGATIVES = {'shout': lambda stories: [EDITS, RULES]}"
+    catalogue = planned(quick, tmp_path, source).plan.catalogue
+    assert "shout" in catalogue.negatives and "glad" not in catalogue.rules
+
+
+def test_sample_negatives_uses_a_kinds_settings_and_refuses_other_arguments(stories, quick):
+    plain, cumulative = (
+        clseg.sample_negatives(stories, "gcl", gcl_cumulative=on, base=quick["model"]) for on in (0, 1)
+    )
+    assert plain != cumulative
+    with pytest.raises(clseg.InputError, match="do not use decoding"):
+        clseg.sample_negatives(stories, "so", base=quick["model"], decoding="nucleus")
