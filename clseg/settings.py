@@ -134,9 +134,7 @@ class TrainingSettings(Optimising):
 class Writing:
     """The options of decoding that decide its result."""
 
-    decoding: str = _setting(
-        "greedy", "How the scored endings are written: greedy, beam, nucleus, authors or a plugin's."
-    )
+    decoding: str = _setting("greedy", "The rule for scored endings: greedy, beam, nucleus, authors or a plugin's.")
     stop: str = _setting(
         "sentence",
         "Where written endings and negatives stop, if end-of-text does not come first.",

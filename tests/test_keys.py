@@ -7,7 +7,6 @@ import pytest
 from conftest import ROOT
 
 import clseg
-from clseg.experiment.arms import arms
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.plan import Plan
 from clseg.experiment.presets import load_settings
@@ -24,7 +23,7 @@ WRITTEN = r"negatives (so|cr|rs)|candidates rs|endings (of base|pt|ft|gcl|clseg|
 def test_only_what_rests_on_written_text_has_a_new_key(preset, request, monkeypatch):
     # Neither the hub's newest commits nor the installed metric packages may move the recorded keys.
     monkeypatch.setattr(Plan, "revision", lambda self, name: name)
-    monkeypatch.setattr(arms, "signature", lambda recipe: recipe)
+    monkeypatch.setattr("clseg.experiment.arms.signature", lambda recipe: recipe)
     changes = {} if preset == "sample" else {"data_dir": request.getfixturevalue("corpora")}
     stages, wrong = Pipeline(load_settings(preset, **changes)).stages.values(), set()
     for stage in stages:

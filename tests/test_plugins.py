@@ -50,7 +50,7 @@ def planned(quick, tmp_path, source, **changes):
 
 def test_a_row_of_every_table_reaches_the_report(quick, tmp_path):
     (tmp_path / "plugin.py").write_text(EVERY_TABLE)
-    quick |= CHOSEN | {"plugin": tmp_path / "plugin.py", "lr": 1e-2, "max_test": 0, "stories": "", "eval_split": "test"}
+    quick |= CHOSEN | {"plugin": tmp_path / "plugin.py", "lr": 1e-2, "epochs": 3}
     Experiment("sample", tmp_path / "run", **quick).report()
     run, (model, tokenizer) = clseg.Run(tmp_path / "run"), clseg.load_model(tmp_path / "run" / "models" / "hard")
     assert run.metrics["filters"]["hard_echo"] == {"candidates": 192, "not opening": 144, "kept": 48}

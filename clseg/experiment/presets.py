@@ -62,7 +62,7 @@ def _is_table(value: Any) -> bool:
 def read_plugin(path: str, source: bytes) -> dict[str, dict[str, Any]]:
     """Run a plugin's source, and return each of the tables that it may define."""
     names = vars(module := ModuleType("clseg_plugin"))
-    sys.modules[module.__name__], module.__file__ = module, path
+    sys.modules[module.__name__], module.__file__ = module, path or None
     exec(compile(source, path, "exec"), names)
     uses = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)]
     unread = {node.id for node in uses} - {node.id for node in uses if isinstance(node.ctx, ast.Load)}
