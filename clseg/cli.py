@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/6_appendix/15_cli.ipynb #b378ab59
+# %% ../nbs/6_appendix/15_cli.ipynb #4179114d
 import argparse
 import io
 import json
@@ -17,11 +17,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
 
-from .basics import InputError, notice
-from .experiment.presets import load_settings
+from .basics import InputError, duration, notice, plain_fields
+from .experiment.presets import default_out, load_settings
 from .settings import SETTINGS, Decoding, parse
 
-# %% ../nbs/6_appendix/15_cli.ipynb #cb0cea48
+# %% ../nbs/6_appendix/15_cli.ipynb #e71990a4
 # Each command imports what it needs when it runs, so that `clseg --help` never waits for torch.
 
 
@@ -30,28 +30,53 @@ def _print(rows: Iterable[Any], indent: int | None = None) -> None:
         print(json.dumps(row, ensure_ascii=False, indent=indent))
 
 
+def _dry_run(preset: str, changes: dict[str, Any], out: Path) -> None:
+    settings = load_settings(preset, **changes)
+    from clseg.engine.models import keep_freed_memory
+    from clseg.experiment.forecast import Cost, Forecast, check_disk
+    from clseg.experiment.pipeline import Pipeline, naming_the_fetch
+    from clseg.stories.corpora import downloads
+
+    keep_freed_memory()
+    with naming_the_fetch(preset, changes), downloads(settings.download):
+        pipeline = Pipeline(settings)
+        forecast = Forecast(pipeline.plan, probing=True)
+        costs = {stage.key: forecast(stage) for stage in pipeline.remaining}
+    for key, stage in pipeline.stages.items():
+        cost = costs.get(key)
+        needs = (
+            cost and f"{duration(cost.seconds):>7}, disk {cost.disk / 1e9:4.1f} GB, memory {cost.memory / 1e9:4.1f} GB"
+        )
+        print(f"{'would run' if cost else 'cached':<10} {stage.name:<40} {needs or '':<38} {key}")
+    total = sum(costs.values(), Cost())
+    disk = f"{total.disk / 1e9:.2f} GB of disk ({total.checkpoint / 1e9:.1f} GB more for a checkpoint)"
+    print(f"total: {len(costs)} stages, about {duration(total.seconds)}, {disk}, {total.memory / 1e9:.1f} GB of memory")
+    check_disk(total, pipeline.store.root, out)
+
+
+def _fetch(args: argparse.Namespace) -> None:
+    settings = load_settings(args.preset, **dict(args.p))
+    from clseg.experiment.pipeline import fetch_all
+
+    print(*fetch_all(settings), sep="\n")
+
+# %% ../nbs/6_appendix/15_cli.ipynb #e78545b2
 def _run(args: argparse.Namespace) -> None:
     changes = {name: parse(name, value) for name, value in args.p}
-    settings = load_settings(args.preset, **changes)
     if args.dry_run:
-        from clseg.experiment.pipeline import Pipeline
-
-        for row in Pipeline(settings).outline():
-            print(f"{row['state']:<10} {row['stage']:<40} {row['key']}")
+        _dry_run(args.preset, changes, Path(args.out or default_out(args.preset, changes)).expanduser())
         return
     from clseg.launch import run
-    from clseg.report.runs import cautions
+    from clseg.report.runs import summary
 
-    done = run(args.preset, args.out, **changes)
-    verdicts = [f"{label} against the control. {text}" for label, text in done.metrics["verdict"].items()]
-    print(*cautions(done), *verdicts, done.path / "report.html", sep="\n")
+    print(*summary(run(args.preset, args.out, **changes)), sep="\n")
 
 # %% ../nbs/6_appendix/15_cli.ipynb #0eb178a4
 def _stories(args: argparse.Namespace) -> None:
     from clseg.stories.readers import preference_rows, read_stories
 
     stories = read_stories(args.file, args.columns, contexts_only=args.contexts_only)
-    rows = ({key: value for key, value in vars(s).items() if value or key != "negatives"} for s in stories)
+    rows = ({key: value for key, value in plain_fields(s).items() if value or key != "negatives"} for s in stories)
     _print(preference_rows(stories) if args.preferences else rows)
 
 
@@ -72,7 +97,7 @@ def _generate(args: argparse.Namespace) -> None:
     from clseg.engine.decoding import generate
     from clseg.engine.models import load_model
 
-    model = load_model(args.model)
+    model = load_model(args.model, args.chat)
     if args.best_of == 1:
         endings = generate(*model, stories, progress=True, **options)
     else:
@@ -100,7 +125,7 @@ def _cloze(args: argparse.Namespace) -> None:
     from clseg.engine.models import load_model
     from clseg.evaluation.consistency import cloze
 
-    right, blind = map(fmean, cloze(*load_model(args.model), stories, "cloze").values())
+    right, blind = map(fmean, cloze(*load_model(args.model, args.chat), stories, "cloze").values())
     _print([{"accuracy": right, "accuracy_no_context": blind, "n": len(stories)}], 1)
 
 # %% ../nbs/6_appendix/15_cli.ipynb #5360bdf2
@@ -156,8 +181,12 @@ def _command(group: Any, name: str, handler: Any, help: str, *positionals: str) 
         command.add_argument("--columns", help="name the columns, as in context=a+b,ending=c")
     if name in {"stories", "generate"}:
         command.add_argument("--contexts-only", action="store_true", help="the last sentence is not an ending")
-    if name in {"run", "generate"}:
+    if name in {"run", "fetch", "generate"}:
         command.add_argument("-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a setting")
+    if name in {"run", "fetch"}:
+        command.add_argument("preset", metavar="PRESET", nargs="?", default="sample", help="sample, small, paper, …")
+    if "model" in positionals:
+        command.add_argument("--chat", action="store_true", help="give the model its chat template")
     return command
 
 # %% ../nbs/6_appendix/15_cli.ipynb #4f59cd89
@@ -190,11 +219,9 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="clseg", description="Teach a language model to write consistent story endings.")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     run = _command(commands, "run", _run, "run an experiment and write its report")
-    run.add_argument(
-        "preset", metavar="PRESET", nargs="?", default="sample", help="sample, small, recommended, paper, …"
-    )
     run.add_argument("--out", metavar="DIR", help="the run folder (default: under runs/)")
-    run.add_argument("--dry-run", action="store_true", help="list what is cached and what would run")
+    run.add_argument("--dry-run", action="store_true", help="list the stages, and forecast time, disk and memory")
+    _command(commands, "fetch", _fetch, "download all that a run needs, so that it can run offline")
     stories = _command(commands, "stories", _stories, "show what is read from a file, as JSON Lines", "file")
     stories.add_argument("--preferences", action="store_true", help="give prompt/chosen/rejected rows")
     write = _command(commands, "generate", _generate, "write an ending for each story, as JSON Lines", "model", "file")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['without_progress_bars', 'run']
 
-# %% ../nbs/3_experiments/11_launching.ipynb #1488ca60
+# %% ../nbs/3_experiments/11_launching.ipynb #1ea44c7f
+import os
 import re
 import sys
 import tempfile
@@ -19,9 +20,11 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from nbclient.exceptions import DeadKernelError
 
-from .basics import InputError, write_text
+from .basics import InputError, digest, plain_fields, progress_style, write_jsonl, write_text
 from .experiment.presets import default_out, load_settings, shipped
 from .report.runs import Run, earlier_run, publishing
+from .settings import Settings
+from .stories.readers import TABLES, read_finished
 
 # %% ../nbs/3_experiments/11_launching.ipynb #8bc6fe2f
 class _ThisPython(AsyncKernelManager):
@@ -30,7 +33,7 @@ class _ThisPython(AsyncKernelManager):
     @property
     def kernel_spec(self) -> KernelSpec:
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
-        return KernelSpec(argv=argv, language="python", display_name="clseg")
+        return KernelSpec(argv=argv, language="python", display_name="clseg", env={"CLSEG_PROGRESS": progress_style()})
 
 
 # Failures that have a one-line cause, by the name that the kernel reports.
@@ -66,14 +69,34 @@ def without_progress_bars(notebook: Any) -> Any:
             cell.outputs = kept + [output for output in cell.outputs if output.output_type != "stream"]
     return notebook
 
+# %% ../nbs/3_experiments/11_launching.ipynb #2bfe3fe3
+def _as_file(stories: Any, settings: Settings) -> str:
+    rows = [
+        plain_fields(e.story) | ({"split": e.split} if e.split else {})
+        for e in read_finished(stories, settings.columns)
+    ]
+    path = Path(settings.cache_dir).expanduser() / "stories" / f"{digest(rows)[:20]}.jsonl"
+    write_jsonl(path, rows)
+    return str(path)
+
 # %% ../nbs/3_experiments/11_launching.ipynb #c1f18e25
 def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -> Run:
-    """Run an experiment through papermill and return its folder. `changes` are settings that override the preset's."""
+    """Run an experiment through papermill and return its folder. `changes` are settings that override the preset's.
+
+    The setting `stories` may also be a list of stories, a DataFrame or a `Dataset`.
+    """
+    if not isinstance(changes.get("stories"), str | os.PathLike | None):
+        stories = changes.pop("stories")
+        changes |= {"stories": _as_file(stories, load_settings(preset, **changes)), "columns": ""}
     settings = load_settings(preset, **changes)
     folder = Path(out or default_out(preset, changes)).expanduser()
     if not earlier_run(folder) and (folder / "report.ipynb").exists():
         raise InputError(f"{folder}: holds a report.ipynb that is not a clseg run's; choose an empty folder")
-    values = {name: list(v) if isinstance(v, tuple) else v for name, v in settings.pick(*changes).items()}
+    if Path(settings.stories).suffix.lower() in {*TABLES, ".txt"} and not Path(settings.stories).expanduser().exists():
+        raise InputError(f"{settings.stories}: no such file")  # without waiting for a kernel to start
+    values = {
+        name: list(v) if isinstance(v, tuple) else v for name, v in settings.as_given().items() if name in changes
+    }
     with tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch, "report.ipynb")
         try:

@@ -5,36 +5,46 @@
 # %% auto #0
 __all__ = ['Experiment']
 
-# %% ../nbs/3_experiments/10_notebook.ipynb #06ee8107
+# %% ../nbs/3_experiments/10_notebook.ipynb #8c84c1be
+from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from .basics import InputError, digest, make_folder, read_versioned, write_json
+from .basics import InputError, digest, make_folder, notice, read_versioned, write_json, write_text
+from .engine.loop import terms_of
 from .engine.models import keep_freed_memory
+from .engine.records import tracking
 from .engine.stopping import warn_of_long_endings
+from .engine.tokens import is_chat_model
 from .evaluation.language import warn_if_not_english
-from .experiment.pipeline import Pipeline
+from .experiment.forecast import Clock, Cost, Forecast, check_disk
+from .experiment.pipeline import Pipeline, in_order, naming_the_fetch
 from .experiment.presets import default_out, load_settings
 from .experiment.store import Stage, in_use
+from .experiment.tuning import validations_of
 from .report.page import write_report
 from .report.results import claim, data_counts, manifest, negative_quality, write_results
 from .report.runs import Run, earlier_run, publishing
+from .stories.corpora import downloads
 
 # %% ../nbs/3_experiments/10_notebook.ipynb #93747214
 class Experiment:
     """One run, as the experiment notebook sees it: a method for each step, which returns what the step produced."""
 
     def __init__(self, preset: str = "sample", out: str | Path = "", **changes: Any) -> None:
-        self.pipeline = Pipeline(load_settings(preset, **changes))
         self.out, self._held = Path(out or default_out(preset, changes)).expanduser(), ExitStack()
+        settings = load_settings(preset, **changes)
+        if settings.report_to and not settings.log_dir:
+            settings = replace(settings, log_dir=str(self.out / "logs"))
         earlier_run(self.out)
-        warn_of_long_endings(self.pipeline.data.scored, self.pipeline.settings.stop)
-        warn_if_not_english(self.pipeline.data.scored)
-        self.pipeline.check_weights()
+        with naming_the_fetch(preset, changes), downloads(settings.download):
+            self.pipeline = Pipeline(settings)
+            self._check(self.pipeline.remaining)
         make_folder(self.out)
         with ExitStack() as held:
             try:
@@ -47,10 +57,37 @@ class Experiment:
             self._held = held.pop_all()
         keep_freed_memory()
 
+    def _check(self, remaining: list[Stage]) -> None:
+        plan, settings = self.pipeline.plan, self.pipeline.settings
+        forecast = Forecast(plan, probing=False)
+        costs = {stage.key: forecast(stage) for stage in remaining}
+        check_disk(sum(costs.values(), Cost()), plan.store.root, self.out)
+        self.pipeline.check_weights(remaining)
+        warn_of_long_endings(plan.data.scored, settings.stop)
+        warn_if_not_english(plan.data.scored)
+        if forecast.tokenizer.chat_template and not is_chat_model(forecast.tokenizer):
+            notice(f"{settings.model} has a chat template. If it is instruction-tuned, set chat to true.")
+        self._clock = Clock(costs)
+
+    def _build(self, stages: Iterable[Stage]) -> None:
+        """Make these stages. The trackers also get the curves of models that were cached, once."""
+        settings, wanted = self.pipeline.settings, in_order(stages).values()
+        cached = [stage for stage in wanted if self.pipeline.store.has(stage)]
+        self.pipeline.build(wanted, self._clock)
+        for stage in (stage for stage in wanted if stage.kind == "model" and settings.report_to):
+            sent = Path(settings.log_dir).expanduser() / ".sent" / digest(stage.key, settings.report_to)[:20]
+            if not sent.exists() and (stage in cached or validations_of(stage)):
+                with tracking(settings, stage.subject) as track:
+                    track(self.pipeline.plan.result(stage))
+            write_text(sent, "")
+
     def _trained(self, stages: list[Stage]) -> pd.DataFrame:
-        self.pipeline.build(stages)
+        self._build(stages)
         logs = {s.subject: self.pipeline.plan.result(s) for s in stages if s.kind == "model"}
-        rows = {name: {"steps": len(log)} | {f"last {k}": v for k, v in log[-1].items()} for name, log in logs.items()}
+        rows = {
+            name: {"steps": len(log)} | {f"last {k}": v for k, v in terms_of(log[-1]).items()}
+            for name, log in logs.items()
+        }
         return pd.DataFrame.from_dict(rows, orient="index").round(3)
 
     def train_helpers(self) -> pd.DataFrame:
@@ -63,7 +100,7 @@ class Experiment:
 
     def sample_negatives(self) -> pd.DataFrame:
         """Make the wrong endings."""
-        self.pipeline.build([*self.pipeline.negatives.values(), *filter(None, [self.pipeline.base_endings])])
+        self._build([*self.pipeline.negatives.values(), *filter(None, [self.pipeline.base_endings])])
         return pd.DataFrame.from_dict(negative_quality(self.pipeline), orient="index")
 
     def train_systems(self) -> pd.DataFrame:
@@ -72,7 +109,7 @@ class Experiment:
 
     def evaluate(self) -> pd.DataFrame:
         """Write and measure every system's endings. Shows the first story's."""
-        self.pipeline.build(self.pipeline.measures)
+        self._build(self.pipeline.measures)
         story = self.pipeline.data.scored[0]
         first = {arm.name: self.pipeline.plan.result(arm.endings)[0] for arm in self.pipeline.arms}
         return pd.DataFrame({"text": {"context": story.prompt, "gold": story.ending, **first}})
@@ -80,7 +117,7 @@ class Experiment:
     def report(self) -> str:
         """Do whatever is left, fill the run folder and let go of it. Returns the report as HTML."""
         with self._held:
-            self.pipeline.build(self.pipeline.stages.values())
+            self._build(self.pipeline.stages.values())
             before = read_versioned(self.out / "manifest.json")
             after = before if before["finished"] else manifest(self.pipeline, finished=True)
             with publishing(self.out, refresh=before["finished"]) as new:

@@ -69,7 +69,7 @@ def test_a_run_fetches_what_it_lacks_and_gives_credit(server, quick, tmp_path, c
     assert len(pipeline.data.pairs) == 24
     assert read_sst2(tmp_path / "new" / "sst2_train.tsv") == [('so "good"', 1), ("bad", 0)]
     shown = capsys.readouterr().err
-    assert all(credit in shown for credit in ("Mostafazadeh", "Qin", "Socher", "Terms", "100%"))
+    assert all(credit in shown for credit in ("Mostafazadeh", "Qin", "Socher", "Terms"))
 
 
 def test_the_pinned_checksums_are_those_of_the_real_files(corpora):

@@ -38,6 +38,11 @@ EFFECTS = {
     "max_judged": (5, set(), {"judgements", "gold_likelihood"}),
     "max_pairs": (5, {"train counterfactual"} | CR, set()),
     "max_cloze": (5, FILTER, {"cloze"}),
+    "max_val": (2, set(), set()),
+    "warmup": (0.1, TRAINED, set()),
+    "weight_decay": (0.1, TRAINED, set()),
+    "validate_every": (2, BASE, set()),
+    "select_by": ("accuracy", set(), set()),
     "max_sst2": (5, set(), set()),
     "control": (False, set(), set()),
     "sentiment_lr": (0.1, set(), set()),
@@ -77,6 +82,7 @@ EFFECTS = {
     "nli_model": (COPY, set(), {"judgements"}),
     "case_ids": ("sample-60", set(), set()),
 } | {s.name: ({bool: True, str: "other"}.get(s.type, 7), set(), set()) for s in fields(MachineSettings)}
+EFFECTS["report_to"] = ("tensorboard", set(), set())
 
 
 def invalidated(before, after):
@@ -85,8 +91,11 @@ def invalidated(before, after):
     return {s.name for s in fresh if s.kind not in MEASURES}, {s.kind for s in fresh if s.name.endswith(" pt")}
 
 
-# Those that describe the system `hard` have a table of their own, in test_hard.py.
-@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in vars(RecipeSettings())])
+# Those that describe the system `hard` have a table of their own, in test_hard.py. Three need other settings
+# or a chat model, and are in test_tuning.py and test_chat.py.
+@pytest.mark.parametrize(
+    "name", [name for name in SETTINGS if name not in {*vars(RecipeSettings()), "keep_best", "patience", "chat"}]
+)
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
     value, method, measures = EFFECTS[name]
     if value is COPY:
@@ -132,7 +141,11 @@ def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, ca
     first = finished(tmp_path / "first", **quick)
     capsys.readouterr()
     sweep = finished(tmp_path / "sweep", **quick, alpha="0,0.5,1", seed="0,1")
-    made = [line for line in capsys.readouterr().err.splitlines() if line.startswith(("== train", "== negatives"))]
+    made = [
+        line.partition(" (")[0]
+        for line in capsys.readouterr().err.splitlines()
+        if line.startswith(("== train", "== negatives"))
+    ]
     assert made == [f"== train so-alpha{arm}" for arm in ("0-seed1", "0.5-seed0", "0.5-seed1", "1-seed1")]
     assert sweep.endings("so-alpha1-seed0") == first.endings("so")
     rows, seeds = sweep.metrics["systems"], sweep.metrics["seeds"]

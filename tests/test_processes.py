@@ -55,7 +55,7 @@ def test_a_run_broken_three_ways_ends_as_an_unbroken_one(quick, tmp_path):
         wait_until(lambda kernels=kernels: all(map(gone, kernels)), "the kernel to end")
         assert "Traceback" not in log.read_text()
         marker.unlink()
-    assert "2/2 [00:00<?" in log.read_text()  # the first half of the negatives was not written again
+    assert "going on after 2 of 2 shards" in log.read_text()  # the first half of the negatives was not written again
     with pytest.raises(clseg.InputError, match="has not finished"):
         clseg.Run(out)
 
@@ -74,7 +74,7 @@ def test_two_runs_share_a_cache(quick, tmp_path):
     both = [start(quick, tmp_path / name, OMP_NUM_THREADS="1") for name in "ab"]
     assert [process.wait() for process in both] == [0, 0]
     logs = "".join((tmp_path / f"{name}.log").read_text() for name in "ab")
-    assert logs.count("| 0/120 [") == 1  # the base model was trained once
+    assert logs.count("base: 120 of 120 steps") == 1  # the base model was trained once
     assert clseg.Run(tmp_path / "a").metrics == clseg.Run(tmp_path / "b").metrics
 
 

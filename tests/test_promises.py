@@ -19,17 +19,17 @@ from clseg.settings import SETTINGS, Decoding, Training
 
 STORED = ROOT / "tests" / "format1"
 PUBLIC = {
-    "Story": "id context ending negatives",
+    "Story": "id context ending negatives speakers system",
     "split_stories": "stories seed",
     "read_stories": "source columns contexts_only",
     "preference_rows": "stories",
-    "load_model": "name",
+    "load_model": "name chat",
     "Scores": "log_odds tokens mask reference",
     "generate": "model tokenizer stories progress options",
     "Negative": "id text source context tag",
     "sample_negatives": "stories kind seed helpers",
     "scl_loss": "model tokenizer stories alpha",
-    "train": "model tokenizer stories alpha objective checkpoint name reference altered options",
+    "train": "model tokenizer stories alpha objective checkpoint name reference altered validation stop options",
     "System": "negatives objective",
     "score": "endings references recipe",
     "Run": "path",

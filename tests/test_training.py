@@ -95,7 +95,7 @@ def steps_taken(config):
 
 @pytest.mark.parametrize(
     "schedule, shares",
-    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("warmup_linear", [0.1, 5 / 6, 5 / 9, 5 / 18])],
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
 )
 def test_the_schedule_sets_the_size_of_each_step(schedule, shares):
     sizes, _ = steps_taken(Training(epochs=4, lr=0.1, schedule=schedule))
@@ -149,7 +149,7 @@ def test_running_out_of_memory_names_the_setting(tiny, paired):
         trained(tiny, paired, objective=too_large)
 
 
-@pytest.mark.parametrize("option", [{"epochs": 0}, {"schedule": "cosine"}, {"batch_size": -1}])
+@pytest.mark.parametrize("option", [{"epochs": 0}, {"schedule": "spiral"}, {"batch_size": -1}])
 def test_senseless_options_are_refused(tiny, paired, option):
     with pytest.raises(clseg.InputError, match=next(iter(option))):
         trained(tiny, paired, **option)

@@ -6,7 +6,7 @@
 __all__ = ['PARTS', 'Comparison', 'interleave', 'profile', 'spread', 'Arena', 'bench_train', 'bench_memory', 'bench_dpo',
            'bench_decode', 'bench_scaling', 'random_gpt2', 'bench', 'as_text']
 
-# %% ../../nbs/6_appendix/14_bench.ipynb #f5a2e2df
+# %% ../../nbs/6_appendix/14_bench.ipynb #4705596e
 import copy
 import math
 import tempfile
@@ -21,15 +21,15 @@ from typing import Any
 
 import torch
 import transformers
-from tqdm import tqdm
 
-from ..basics import FORMAT, InputError, notice, write_jsonl
+from ..basics import FORMAT, InputError, notice, progress, write_jsonl
 from . import rivals
 from ..engine.decoding import generate
 from ..engine.loop import Stepper, batches
 from ..engine.matmul import product
-from ..engine.models import Model, Tokenizer, fuse_gelu, keep_freed_memory, load_model, processes, window
+from ..engine.models import Model, fuse_gelu, keep_freed_memory, load_model, processes, window
 from ..engine.packing import Encoded, encode, micro_batches, pack
+from ..engine.tokens import Tokenizer
 from ..experiment.presets import shipped
 from ..method.objectives import dpo
 from ..method.scl import unlikelihood
@@ -59,7 +59,7 @@ class Comparison:
 def interleave(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:
     """Time the jobs in turn, `repeats` times, so that a slow spell of the machine falls on all of them."""
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
-    for name in tqdm([*jobs] * repeats, desc="timing", unit="job"):
+    for name in progress([*jobs] * repeats, "timing", "jobs"):
         started = time.perf_counter()
         jobs[name]()
         if torch.cuda.is_available():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['padded_pass', 'plain_step', 'authors_step', 'trl_dpo', 'trl_step', 'authors_endings', 'generate_endings']
 
-# %% ../../nbs/6_appendix/13_rivals.ipynb #be19732e
+# %% ../../nbs/6_appendix/13_rivals.ipynb #b0506700
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
-from ..engine.models import Model, Tokenizer, end_tokens, precision
+from ..engine.models import Model, end_tokens, precision
 from ..engine.packing import Encoded
 from ..engine.stopping import first_sentence, openings
+from ..engine.tokens import Tokenizer
 from ..stories.readers import preference_rows
 from ..stories.story import Story
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULES', 'RowCache', 'penalise', 'greedy', 'authors', 'nucleus', 'Rule', 'write_endings', 'generate']
 
-# %% ../../nbs/5_engine/07_decoding.ipynb #00b9169f
+# %% ../../nbs/5_engine/07_decoding.ipynb #8844030c
 import inspect
 import random
 from collections.abc import Callable, Sequence
@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from tqdm import tqdm
 from transformers import GenerationConfig
 from transformers.cache_utils import Cache, DynamicLayer
 
 from ..basics import derive_seed, unknown
-from .models import Model, Tokenizer, end_tokens, evaluating, memory_advice, window, without_preferences
-from .packing import prompt_tokens
+from ..basics import progress as show_progress
+from .models import Model, end_tokens, evaluating, memory_advice, window, without_preferences
 from .scoring import can_pack, reach
 from .stopping import STOPS, openings, warn_of_long_endings
+from .tokens import Tokenizer, prompt_tokens
 from ..settings import Decoding
 from ..stories.readers import as_stories
 from ..stories.story import Story
@@ -231,7 +231,7 @@ def write_endings(
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     endings: dict[int, str] = {}
     with evaluating(model), memory_advice("decode_batch"):
-        for start in tqdm(range(0, len(order), size), desc="writing", unit="batch", disable=not progress):
+        for start in show_progress(range(0, len(order), size), "writing" * progress, "batches"):
             batch = order[start : start + size]
             dice = [random.Random(derive_seed(config.seed, stories[index].id)) for index in batch]
             draws = torch.tensor([[die.random() for _ in range(config.max_new_tokens)] for die in dice])

@@ -6,7 +6,7 @@
 __all__ = ['log_odds', 'plain_log_odds', 'OutputLayer', 'has_plain_head', 'packed_log_odds', 'can_pack', 'reach', 'Scores',
            'score_endings', 'log_likelihoods']
 
-# %% ../../nbs/5_engine/04_scoring.ipynb #163b5213
+# %% ../../nbs/5_engine/04_scoring.ipynb #86e23eb6
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from tqdm import tqdm
 
+from ..basics import progress
 from .matmul import fast_products, product
-from .models import Model, Tokenizer, evaluating, memory_advice, window
+from .models import Model, evaluating, memory_advice, window
 from clseg.engine.packing import (
     Encoded,
     Packed,
@@ -33,6 +33,7 @@ from clseg.engine.packing import (
     to_device,
     token_budget,
 )
+from .tokens import Tokenizer
 from ..stories.story import Story
 
 # %% ../../nbs/5_engine/04_scoring.ipynb #19f2fe3f
@@ -251,7 +252,7 @@ def log_likelihoods(
     starts = range(0, len(sizes), 512)
     parts = [[start + n for n in part] for start in starts for part in even_parts(sizes[start : start + 512], budget)]
     with evaluating(model), memory_advice("micro_tokens"):
-        for part in tqdm(parts, desc=name, unit="batch", disable=not name):
+        for part in progress(parts, name, "batches"):
             scores = score_endings(model, [encoded[index] for index in part])
             values = scores.per_ending(scores.log_p) * (scores.mask.sum(-1) if summed else 1)
             for index, row in zip(part, values.tolist(), strict=True):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STOPS', 'first_line', 'first_sentence', 'warn_of_long_endings', 'Openings', 'openings']
 
-# %% ../../nbs/5_engine/06_stopping.ipynb #fbb5616e
+# %% ../../nbs/5_engine/06_stopping.ipynb #89c060ff
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,8 +15,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .models import Tokenizer
-from .packing import tokenize
+from .tokens import Tokenizer, tokenize
 from ..stories.story import Story
 from ..stories.text import split_sentences
 

@@ -9,9 +9,10 @@ __all__ = ['cloze', 'gold_likelihood', 'contradictions', 'sentiment_agreement']
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..engine.models import Model, Tokenizer, contradicts, window
+from ..engine.models import Model, contradicts, window
 from ..engine.packing import encode
 from ..engine.scoring import log_likelihoods
+from ..engine.tokens import Tokenizer
 from .language import polarity
 from ..method.negatives import reorder
 from ..stories.story import Story

@@ -6,14 +6,15 @@
 __all__ = ['PerStory', 'MEASURES', 'ngrams', 'copied', 'surface', 'distinct', 'error_tags', 'inspect_negatives', 'judgements',
            'overlap', 'Measure']
 
-# %% ../../nbs/2_beyond/01_measures.ipynb #71b6a84a
+# %% ../../nbs/2_beyond/01_measures.ipynb #9a1dc64c
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ..engine.models import Model, Tokenizer
+from ..engine.models import Model
+from ..engine.tokens import Tokenizer
 from .consistency import cloze, contradictions, gold_likelihood, sentiment_agreement
 from .language import UNSPACED, beyond_english, polarity, unicode_words
 from .overlap import RECIPES, score_each

@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = ['Endings', 'endings', 'fixed_endings', 'measured', 'Arm', 'arms', 'yardsticks']
 
-# %% ../../nbs/3_experiments/08_arms.ipynb #24369c3e
+# %% ../../nbs/3_experiments/08_arms.ipynb #65c33091
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, derive_seed, digest, unknown
-from ..engine.models import load_classifier, load_model
-from ..engine.origins import load_tokenizer
+from ..engine.models import load_classifier
 from ..evaluation.language import needs_unicode_words
 from ..evaluation.measures import PerStory
 from ..evaluation.overlap import RECIPES, signature
 from .helpers import Call, Need, Offers, base, given, setting_offers
-from .plan import WRITING, Plan, Source, content
+from .plan import WRITING, Plan, Source, content, voices
 from .recipes import trained
-from .store import Stage
+from .store import Stage, Work
 from ..method.systems import COPIES, HARD, READY, Recipe, parameters_of
 from ..stories.story import Story
 
@@ -36,8 +36,16 @@ def endings(plan: Plan, name: str, model: Source, stories: list[Story], decoding
     def compute(folder: Path) -> list[str]:
         return plan.writer(model, folder, decoding)(stories)
 
-    facts = {"contexts": digest([(story.id, story.context) for story in stories]), **decoding}
-    return plan.stage(f"endings {name}", "endings", compute, facts, {"model": model}, version=WRITING)
+    facts = {"contexts": digest([(story.id, story.context, *voices(story)) for story in stories]), **decoding}
+    return plan.stage(
+        f"endings {name}",
+        "endings",
+        compute,
+        facts,
+        {"model": model},
+        version=WRITING,
+        work=[Work("write", model, stories)],
+    )
 
 
 def fixed_endings(plan: Plan, name: str, texts: list[str]) -> Endings:
@@ -48,6 +56,11 @@ def fixed_endings(plan: Plan, name: str, texts: list[str]) -> Endings:
 def _version(texts: list[str]) -> int:
     """Version 1 of a stage that counts words knew only English ones."""
     return 2 if needs_unicode_words(texts) else 1
+
+
+def _quiz(stories: list[Story], model: Source) -> Need:
+    work = [Work("score", model, version) for version in (stories, [replace(story, context=()) for story in stories])]
+    return Need(lambda folder: stories, {"stories": digest(stories)}, work=work * bool(model))
 
 
 def _offers(plan: Plan, title: str, stories: list[Story], written: Endings, model: Source) -> Offers:
@@ -62,12 +75,16 @@ def _offers(plan: Plan, title: str, stories: list[Story], written: Endings, mode
         "stories": lambda: given(stories, _version([s.prompt for s in stories] + golds), stories=content(stories)),
         "references": lambda: given(golds, _version(golds), references=digest(golds), signatures=signatures),
         "endings": lambda: Need(lambda folder: plan.result(written), sources={"endings": written}),
-        "judged_stories": lambda: given(judged, stories=content(judged)),
+        "judged_stories": lambda: replace(
+            given(judged, stories=content(judged)), work=[Work("score", model, judged, 2)] * bool(model)
+        ),
         "judged": lambda: given(len(judged), judged=len(judged)),
-        "cloze_stories": lambda: given(plan.data.cloze_scored, stories=digest(plan.data.cloze_scored)),
-        "model": lambda: Need(lambda folder: load_model(plan.path(model))[0], sources={"model": model}),
-        "tokenizer": lambda: Need(lambda folder: load_tokenizer(plan.path(model)), sources={"model": model}),
-        "judge": lambda: Need(lambda folder: load_classifier(nli), sources={"judge": nli}),
+        "cloze_stories": partial(_quiz, plan.data.cloze_scored, model),
+        "model": lambda: Need(lambda folder: plan.load(model)[0], sources={"model": model}),
+        "tokenizer": lambda: Need(lambda folder: plan.tokenizer(model), sources={"model": model}),
+        "judge": lambda: Need(
+            lambda folder: load_classifier(nli), sources={"judge": nli}, work=[Work("read", nli, judged)]
+        ),
         "name": lambda: given(title),
         "micro_tokens": lambda: given(plan.settings.micro_tokens),
     }
@@ -99,7 +116,7 @@ def measured(plan: Plan, name: str, measure: str, stories: list[Story], written:
 
     own = {"measure": measure, "code": code, "needs": {key: need.facts for key, need in call.needs.items()}}
     kind, facts = ("measure", own) if code else (function.__name__, call.facts)
-    return plan.stage(title, kind, compute, facts, call.sources, version=call.version)
+    return plan.stage(title, kind, compute, facts, call.sources, version=call.version, work=call.work)
 
 # %% ../../nbs/3_experiments/08_arms.ipynb #01eca299
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Data']
 
-# %% ../../nbs/3_experiments/03_data.ipynb #ccbb0def
+# %% ../../nbs/3_experiments/03_data.ipynb #f467915d
 import random
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..basics import InputError
 from .presets import shipped
 from ..method.counterfactual import counterfactual_examples
 from ..settings import Settings
-from ..stories.corpora import HeldOut, locate, read_sst2, read_timetravel
+from ..stories.corpora import HeldOut, local_first, locate, read_sst2, read_timetravel
 from ..stories.readers import read_cloze, read_finished, read_split
 from ..stories.story import Split, Story, shuffled
 
@@ -29,7 +29,7 @@ class Data:
 
     def snapshot(self) -> dict[str, Any]:
         """What has been read so far, for another process to use whatever becomes of the files."""
-        used = ("train", "scored", "pairs", "cloze_train", "cloze_scored", "sst2", "sst2_check")
+        used = ("train", "scored", "pairs", "cloze_train", "cloze_scored", "sst2", "sst2_check", "validation")
         return {name: vars(self)[name] for name in used if name in vars(self)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
@@ -55,7 +55,8 @@ class Data:
     def split(self) -> Split:
         """The user's stories, or else ROCStories as the paper's authors split it."""
         if self.settings.stories:
-            return read_split(self.settings.stories, self.settings.columns, self.settings.helper_seed)
+            read = partial(read_split, self.settings.stories, self.settings.columns, self.settings.helper_seed)
+            return local_first(read, likely=not Path(self.settings.stories).expanduser().exists())
         return Split(*([e.story for e in read_finished(self._file(f"roc_{part}.csv"))] for part in Split._fields))
 
     @cached_property
@@ -87,6 +88,18 @@ class Data:
         """The stories that every system writes an ending for."""
         read = getattr(self.split, self.settings.eval_split)
         return self._take(f"{self.settings.eval_split} stories", read, read, self.settings.max_test)
+
+    @cached_property
+    def validation(self) -> list[Story]:
+        """What checkpoints and settings are chosen on. Where validation stories are scored too, others come first."""
+        read = self.split.val
+        if self.settings.select_by == "accuracy" and not any(story.negatives for story in read):
+            if not self._cloze_dev:
+                raise InputError("select_by accuracy needs validation stories with negatives; set cloze_dev")
+            read = self._cloze_dev
+        scored = {story.id for story in self.scored}
+        others = [story for story in read if story.id not in scored] or read
+        return self._take("validation stories for tuning", others, others, self.settings.max_val)
 
     @property
     def judged(self) -> list[Story]:

@@ -6,9 +6,10 @@
 __all__ = ['NEW_HEAD', 'Offers', 'SOURCES', 'generator', 'base', 'counterfactual', 'sentiment', 'sentiment_check',
            'filtered_cloze', 'reverser', 'Need', 'given', 'Call', 'setting_offers', 'helper_offers']
 
-# %% ../../nbs/3_experiments/06_helpers.ipynb #e8234966
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+# %% ../../nbs/3_experiments/06_helpers.ipynb #9109556b
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,16 @@ from typing import Any
 import torch
 
 from ..basics import InputError, derive_seed, digest
-from ..engine.loop import Log
-from ..engine.models import load_classifier, load_model, save_model
+from ..engine.models import load_classifier, save_model
+from ..engine.records import Log
 from .plan import WRITING, Plan, Source, content
-from .store import Role, Stage
+from .store import Role, Stage, Work
+from .tuning import tuned
 from ..method.negatives import attach
 from ..method.sentiment import reversal_examples, sentiment_accuracy, train_sentiment
 from ..method.systems import HELPERS, asked_for
 from ..method.training import train
-from ..settings import SETTINGS, Optimising, Training, TrainingMachine
+from ..settings import SETTINGS, Optimising, Training, TrainingMachine, Validating
 from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/06_helpers.ipynb #adae1708
@@ -35,38 +37,73 @@ def generator(
     arguments: Callable[[], dict[str, Any]],
     facts: dict[str, Any],
     sources: Mapping[str, Source],
+    work: Work,
+    validated: bool = True,
 ) -> Stage[Log]:
-    """Call `train` on the model `sources["start"]` with `arguments()`. The facts hold its epochs and its seed."""
-    facts = plan.settings.of(Optimising) | facts
-    options = {option: facts[option] for option in (*vars(Optimising()), "seed")} | plan.settings.of(TrainingMachine)
+    """Call `train` on the model `sources["start"]` with `arguments()`. The facts hold its seed."""
+    settings, facts = plan.settings, plan.settings.of(Optimising) | facts
+    options = {option: facts[option] for option in (*vars(Optimising()), "seed")} | settings.of(TrainingMachine)
+    works = [replace(work, times=facts["epochs"])]
+    if validated and settings.validate_every:
+        stories, looking = plan.data.validation, settings.of(Validating) | settings.pick("stop")
+        facts, options = facts | looking | {"validation": digest(stories)}, options | looking | {"validation": stories}
+        checks = math.ceil(
+            facts["epochs"] * math.ceil(len(work.stories) / settings.batch_size) / settings.validate_every
+        )
+        works += [
+            Work("score", work.model, stories, checks),
+            Work("score", work.model, work.stories[:32], checks, work.negatives),
+        ]
+        works += [Work("write", work.model, stories[:3])] * checks
 
     def compute(folder: Path) -> Log:
-        model, tokenizer = load_model(plan.path(sources["start"]))
+        model, tokenizer = plan.load(sources["start"])
         resume = folder / "resume" / "checkpoint.safetensors"
         log = train(model, tokenizer, checkpoint=resume, name=name, **arguments(), **options)
         save_model(model, tokenizer, folder / "model")
         return log
 
-    return plan.stage(f"train {name}", "model", compute, facts, sources, spread=True, role=role, subject=name)
+    return plan.stage(
+        f"train {name}", "model", compute, facts, sources, spread=True, role=role, subject=name, work=works
+    )
 
-# %% ../../nbs/3_experiments/06_helpers.ipynb #bb2c494b
+# %% ../../nbs/3_experiments/06_helpers.ipynb #784e64db
 def _helper(
-    plan: Plan, name: str, stories: Callable[[], list[Story]], facts: dict[str, Any], **sources: Source
+    plan: Plan,
+    name: str,
+    stories: list[Story],
+    start: str,
+    examples: Stage[list[Story]] | None = None,
+    validated: bool = False,
+    suffix: str = "",
 ) -> Stage[Log]:
-    facts = facts | {"epochs": plan.settings.helper_epochs, "seed": derive_seed(plan.settings.helper_seed, name)}
-    return generator(plan, name, Role.HELPER, lambda: {"stories": attach(stories(), [])}, facts, sources)
+    """Plain fine-tuning on the stories, or on the `examples` that a stage makes of them."""
+    facts: dict[str, Any] = {
+        "epochs": plan.settings.helper_epochs,
+        "seed": derive_seed(plan.settings.helper_seed, name),
+    }
+    sources: dict[str, Source] = {"start": start, "examples": examples} if examples else {"start": start}
+
+    def arguments() -> dict[str, Any]:
+        return {"stories": attach(plan.result(examples) if examples else stories, [])}
+
+    facts |= {} if examples else {"stories": content(stories)}
+    return generator(
+        plan, name + suffix, Role.HELPER, arguments, facts, sources, Work("train", start, stories), validated
+    )
 
 # %% ../../nbs/3_experiments/06_helpers.ipynb #b8a81a76
 def base(plan: Plan) -> Stage[Log]:
     """Context → ending. This is also the FT system."""
-    stories = plan.data.train
-    return _helper(plan, "base", lambda: stories, {"stories": content(stories)}, start=plan.settings.model)
+    return tuned(
+        plan, lambda plan, suffix: _helper(plan, "base", plan.data.train, plan.settings.model, None, True, suffix)
+    )
 
 
 def counterfactual(plan: Plan) -> Stage[Log]:
     """Event → counterfactual event."""
     start, pairs = plan.settings.counterfactual_model or plan.settings.model, plan.data.pairs
-    return _helper(plan, "counterfactual", lambda: pairs, {"stories": content(pairs)}, start=start)
+    return _helper(plan, "counterfactual", pairs, start)
 
 # %% ../../nbs/3_experiments/06_helpers.ipynb #332c2457
 NEW_HEAD: dict[str, Any] = {"new_head": True, "id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
@@ -85,7 +122,7 @@ def sentiment(plan: Plan) -> Source:
         "lora_rank": 0,
     }
     if settings.sentiment_lr:
-        decisive |= {"lr": settings.sentiment_lr, "schedule": "warmup_linear", "clip": 1.0}
+        decisive |= {"lr": settings.sentiment_lr, "warmup": 0.1, "schedule": "linear", "clip": 1.0}
 
     def compute(folder: Path) -> Log:
         torch.manual_seed(seed)
@@ -96,7 +133,9 @@ def sentiment(plan: Plan) -> Source:
         return log
 
     facts, details = decisive | {"rows": digest(rows)}, {"spread": True, "role": Role.HELPER, "subject": "sentiment"}
-    return plan.stage("train sentiment", "model", compute, facts, {"start": start}, **details)
+    work = [Work("train", start, [Story("", (text,)) for text, _ in rows[:: 1 + len(rows) // 200]])]
+    work = [replace(work[0], times=settings.helper_epochs * len(rows) / len(work[0].stories))]
+    return plan.stage("train sentiment", "model", compute, facts, {"start": start}, work=work, **details)
 
 # %% ../../nbs/3_experiments/06_helpers.ipynb #db40d64a
 def sentiment_check(plan: Plan, trained: Stage[Log]) -> Stage[float]:
@@ -111,7 +150,15 @@ def sentiment_check(plan: Plan, trained: Stage[Log]) -> Stage[float]:
             raise
 
     facts = {"rows": digest(rows)}
-    return plan.stage("check sentiment", "accuracy", compute, facts, {"sentiment": trained}, role=Role.ACCURACY)
+    return plan.stage(
+        "check sentiment",
+        "accuracy",
+        compute,
+        facts,
+        {"sentiment": trained},
+        role=Role.ACCURACY,
+        work=[Work("read", trained, [Story("", (text,)) for text, _ in rows])],
+    )
 
 # %% ../../nbs/3_experiments/06_helpers.ipynb #d6d537b0
 def filtered_cloze(plan: Plan) -> Stage[list[Story]]:
@@ -123,14 +170,16 @@ def filtered_cloze(plan: Plan) -> Stage[list[Story]]:
         label = HELPERS["sentiment"].at(plan.path(sources["sentiment"]), "sentiment") if sources else None
         return reversal_examples(cloze, label, **options)
 
-    details = {"role": Role.EXAMPLES, "read": lambda rows: [Story(**row) for row in rows]}
+    work = [Work("read", source, cloze) for source in sources.values()]
+    details = {"role": Role.EXAMPLES, "work": work, "read": lambda rows: [Story(**row) for row in rows]}
     return plan.stage("filter Story Cloze", "examples", compute, options | {"cloze": digest(cloze)}, sources, **details)
 
 
 def reverser(plan: Plan) -> Stage[Log]:
     """Context and tag → wrong ending."""
-    examples = filtered_cloze(plan)
-    return _helper(plan, "reverser", partial(plan.result, examples), {}, start=plan.settings.model, examples=examples)
+    # For a forecast: the filter keeps about two stories in three.
+    likely = plan.data.cloze_train[: math.ceil(len(plan.data.cloze_train) * (2 / 3 if plan.settings.rs_filter else 1))]
+    return _helper(plan, "reverser", likely, plan.settings.model, filtered_cloze(plan))
 
 # %% ../../nbs/3_experiments/06_helpers.ipynb #0f004b59
 @dataclass(frozen=True)
@@ -141,6 +190,7 @@ class Need:
     facts: Mapping[str, Any] = field(default_factory=dict)
     sources: Mapping[str, Source] = field(default_factory=dict)
     version: int = 1
+    work: Sequence[Work] = ()
 
 
 Offers = dict[str, Callable[[], Need]]
@@ -181,6 +231,11 @@ class Call:
         """The newest version among the arguments."""
         return max((need.version for need in self.needs.values()), default=1)
 
+    @property
+    def work(self) -> list[Work]:
+        """What the arguments' models are likely to do."""
+        return [work for need in self.needs.values() for work in need.work]
+
     def ready(self, folder: Path) -> Callable[..., Any]:
         """The function, waiting only for its first arguments."""
         return partial(self.function, **{name: need.get(folder) for name, need in self.needs.items()})
@@ -202,13 +257,23 @@ def setting_offers(plan: Plan, **changes: Any) -> Offers:
     return {name: partial(given, value, 1, **{name: value}) for name, value in values.items()}
 
 
-def helper_offers(plan: Plan, decoding: Mapping[str, Any], **stand_ins: Source | None) -> Offers:
-    """Every helper. Those that write do so under `decoding`."""
+def helper_offers(
+    plan: Plan, decoding: Mapping[str, Any], stories: Sequence[Story], each: int, **stand_ins: Source | None
+) -> Offers:
+    """Every helper, for about `each` texts a story. Those that write do so under `decoding`."""
 
     def offer(name: str) -> Need:
-        source = stand_ins.get(name) or SOURCES[name](plan)
-        if HELPERS[name].writes:
-            return Need(lambda folder: plan.writer(source, folder, decoding), decoding, {name: source}, WRITING)
-        return Need(lambda folder: HELPERS[name].at(plan.path(source), name), sources={name: source})
+        source, helper = stand_ins.get(name) or SOURCES[name](plan), HELPERS[name]
+        sample = (
+            [replace(story, context=story.context[-helper.sentences :]) for story in stories]
+            if helper.sentences
+            else stories
+        )
+        if helper.writes:
+            work = Work("write", source, sample, each if "seed" in decoding else 1)
+            return Need(lambda folder: plan.writer(source, folder, decoding), decoding, {name: source}, WRITING, [work])
+        return Need(
+            lambda folder: helper.at(plan.path(source), name), {}, {name: source}, 1, [Work("read", source, sample)]
+        )
 
     return {name: partial(offer, name) for name in HELPERS}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Negatives', 'drawn', 'chain_of', 'check_recipe', 'trained']
 
-# %% ../../nbs/3_experiments/07_recipes.ipynb #fa0fe6fe
+# %% ../../nbs/3_experiments/07_recipes.ipynb #0d105f33
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, derive_seed, digest, unknown
-from ..engine.loop import Log
-from ..engine.models import load_model
+from ..engine.records import Log
 from ..engine.scoring import log_likelihoods
 from .helpers import Call, base, generator, given, helper_offers, setting_offers
 from .plan import Plan, Source, content
-from .store import Role, Stage
+from .store import Role, Stage, Work
+from .tuning import tuned
 from ..method.candidates import keep_some, several
 from ..method.negatives import Negative, attach
 from ..method.systems import HARD, HELPERS, Recipe, System
@@ -42,7 +42,13 @@ def drawn(
         derive_seed(settings.helper_seed, "negatives", name),
         recipe.candidate_decoding or settings.negative_decoding,
     )
-    offers = setting_offers(plan, seed=seed) | helper_offers(plan, plan.decoding(rule, seed), base=writer)
+    offers = setting_offers(plan, seed=seed) | helper_offers(
+        plan,
+        plan.decoding(rule, seed),
+        plan.data.train[share if writer else slice(None)],
+        recipe.candidates,
+        base=writer,
+    )
     offers |= {
         helper: partial(given, None) for helper, switch in kind.switches.items() if not getattr(settings, switch)
     }
@@ -61,14 +67,21 @@ def drawn(
         "stories": digest(stories) if code or kind.reads_negatives else content(stories),
     }
     facts |= call.facts | ({"draws": draws} if draws > 1 else {})
-    details = {"spread": written, "version": call.version, "role": role, "subject": name, "read": _negatives}
+    details = {
+        "spread": written,
+        "version": call.version,
+        "role": role,
+        "subject": name,
+        "read": _negatives,
+        "work": call.work,
+    }
     return plan.stage(f"{role.name.lower()} {name}", "negatives", compute, facts, call.sources, **details)
 
 # %% ../../nbs/3_experiments/07_recipes.ipynb #f217ee78
 def _filtered(plan: Plan, label: str, name: str, before: Negatives, stories: list[Story], model: Source) -> Negatives:
     """What one filter leaves of the stage `before`."""
     row, by_id = plan.catalogue.filters[name], {story.id: story for story in stories}
-    offers = setting_offers(plan) | helper_offers(plan, plan.decoding("greedy", 0), base=model)
+    offers = setting_offers(plan) | helper_offers(plan, plan.decoding("greedy", 0), stories, 1, base=model)
     call = Call.of(row.function, 1, offers | {"stories": partial(given, by_id)}, f"the filter '{name}'")
 
     def compute(folder: Path) -> list[Negative]:
@@ -77,6 +90,9 @@ def _filtered(plan: Plan, label: str, name: str, before: Negatives, stories: lis
     code, stored = plan.catalogue.code_of(row.function), row.stored_as or name
     facts = {"filter": stored, "stories": content(stories)} | call.facts | ({"code": code} if code else {})
     details = {"version": call.version, "role": Role.FILTERED, "subject": stored, "read": _negatives}
+    details["work"] = [
+        replace(work, times=plan.settings.candidates if work.action == "read" else 1) for work in call.work
+    ]
     return plan.stage(
         f"filter {label}: {name}", "filtered", compute, facts, {"before": before} | call.sources, **details
     )
@@ -89,12 +105,13 @@ def _kept(plan: Plan, label: str, recipe: Recipe, before: Negatives, stories: li
         by_id, scorer = {story.id: story for story in stories}, None
         if recipe.hardest:
             options: dict[str, Any] = {"name": "choosing the hardest", "micro_tokens": plan.settings.micro_tokens}
-            scorer = partial(log_likelihoods, *load_model(plan.path(model)), **options)
+            scorer = partial(log_likelihoods, *plan.load(model), **options)
         return keep_some([n for n in plan.result(before) if n.id in by_id], by_id, recipe.keep, scorer)
 
     facts = {"keep": recipe.keep, "stories": content(stories)}
     sources: dict[str, Source] = {"before": before, "model": model} if recipe.hardest else {"before": before}
     details = {"role": Role.NEGATIVES, "subject": label, "read": _negatives}
+    details["work"] = [Work("score", model, stories, negatives=recipe.candidates / 2)] * recipe.hardest
     return plan.stage(f"negatives {label}", "negatives", compute, facts, sources, **details)
 
 
@@ -111,13 +128,13 @@ def chain_of(last: Negatives) -> list[Negatives]:
 
 # %% ../../nbs/3_experiments/07_recipes.ipynb #2f8691aa
 def _reference(
-    plan: Plan, stories: Callable[[], list[Story]], facts: dict[str, Any], sources: dict[str, Source]
+    plan: Plan, stories: Callable[[], list[Story]], facts: dict[str, Any], sources: dict[str, Source], work: Work
 ) -> Stage:
     def compute(folder: Path) -> list[list[float]]:
-        model, budget = load_model(plan.path(sources["start"])), plan.settings.micro_tokens
+        model, budget = plan.load(sources["start"]), plan.settings.micro_tokens
         return log_likelihoods(*model, stories(), "reference", budget, summed=True)
 
-    return plan.stage("reference scores", "reference", compute, facts, sources)
+    return plan.stage("reference scores", "reference", compute, facts, sources, work=[replace(work, action="score")])
 
 
 def _objective(plan: Plan, name: str) -> Call:
@@ -133,9 +150,10 @@ class _Round:
     stories: list[Story]
     negatives: dict[str, Negatives]
     contexts: Negatives | None
+    each: float  # about how many negatives a story has
 
 
-def _train(plan: Plan, name: str, system: System, alpha: float, seed: int, work: _Round) -> Stage[Log]:
+def _train(name: str, system: System, alpha: float, seed: int, work: _Round, plan: Plan, suffix: str) -> Stage[Log]:
     row, objective = plan.catalogue.objectives[system.objective], _objective(plan, system.objective)
     screen = plan.settings.filter_negatives and bool(work.negatives)
 
@@ -144,9 +162,10 @@ def _train(plan: Plan, name: str, system: System, alpha: float, seed: int, work:
 
     shared, reference = {"stories": content(work.stories), "filter": screen}, None
     sources: dict[str, Source] = {"start": work.start, **work.negatives}
+    effort = Work("train", work.start, attach(work.stories, []), negatives=work.each)
     if row.needs_reference:
         sources["reference"] = reference = _reference(
-            plan, stories, shared | {"order": list(work.negatives)}, {**sources}
+            plan, stories, shared | {"order": list(work.negatives)}, {**sources}, effort
         )
     if work.contexts:
         sources["contexts"] = work.contexts
@@ -169,7 +188,7 @@ def _train(plan: Plan, name: str, system: System, alpha: float, seed: int, work:
         "alpha": alpha,
         "seed": derive_seed(seed, "scl"),
     }
-    return generator(plan, name, Role.SYSTEM, arguments, shared | objective.facts | facts, sources)
+    return generator(plan, name + suffix, Role.SYSTEM, arguments, shared | objective.facts | facts, sources, effort)
 
 # %% ../../nbs/3_experiments/07_recipes.ipynb #b2f17ba9
 def check_recipe(plan: Plan, recipe: Recipe) -> None:
@@ -208,12 +227,14 @@ def trained(plan: Plan, name: str, recipe: Recipe, alpha: float, seed: int) -> S
             stage = drawn(plan, kind, recipe, latest, share)
             if recipe.keep:
                 label = f"{HARD}_{kind}" + (f"-round{number}-{digest(alpha, seed)[:4]}" if latest else "")
-                for each in _filters_for(plan, recipe, kind):
-                    stage = _filtered(plan, label, each, stage, everything[share], latest or base(plan))
+                for filter_name in _filters_for(plan, recipe, kind):
+                    stage = _filtered(plan, label, filter_name, stage, everything[share], latest or base(plan))
                 stage = _kept(plan, label, recipe, stage, everything[share], latest or base(plan))
             made[f"negatives {kind}"] = stage
         start = latest or (base(plan) if settings.scl_from == "ft" else settings.model)
         title = name if first + size >= len(everything) else f"{name}-round{number}"
-        latest = _train(plan, title, recipe.system, alpha, seed, _Round(start, everything[share], made, contexts))
+        each = sum(recipe.keep or plan.catalogue.negatives[kind].each for kind in recipe.system.negatives)
+        work = _Round(start, everything[share], made, contexts, each)
+        latest = tuned(plan, partial(_train, title, recipe.system, alpha, seed, work))
     assert latest
     return latest

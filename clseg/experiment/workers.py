@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch_command', 'make_with_workers', 'end_with']
 
-# %% ../../nbs/6_appendix/12_workers.ipynb #8510f6d8
+# %% ../../nbs/6_appendix/12_workers.ipynb #51034e7d
 import os
 import shlex
 import socket
@@ -50,7 +50,7 @@ def make_with_workers(plan: Plan, stage: Stage, folder: Path) -> None:
     failure.unlink(missing_ok=True)
     owner = None if settings.launcher else os.getpid()
     read = {"data": plan.data.snapshot(), "plugin": plan.catalogue.source.hex(), "revisions": plan.revisions}
-    write_json(job, {"settings": settings, "key": stage.key, "owner": owner, **read})
+    write_json(job, {"settings": settings.as_given(), "key": stage.key, "owner": owner, **read})
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // settings.processes))}
     program = "from clseg.experiment.pipeline import work; import sys; work(sys.argv[1])"
     with tempfile.TemporaryDirectory(dir=folder / "resume", prefix="launch") as scratch:

@@ -6,14 +6,15 @@
 __all__ = ['Verifier', 'FILTERS', 'sampled', 'copies', 'several', 'repeats', 'near_gold', 'own_ending', 'unflipped', 'unverified',
            'Filter', 'keep_some', 'best_endings']
 
-# %% ../../nbs/2_beyond/05_candidates.ipynb #f91cdecd
+# %% ../../nbs/2_beyond/05_candidates.ipynb #676fccb3
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..engine.decoding import generate
-from ..engine.models import Model, Tokenizer
+from ..engine.models import Model
 from ..engine.scoring import log_likelihoods
+from ..engine.tokens import Tokenizer
 from .counterfactual import Writer
 from .negatives import Negative, written_for
 from .sentiment import Labeller

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Writer', 'counterfactual_examples', 'rewrite_last_event']
 
-# %% ../../nbs/1_paper/03_counterfactuals.ipynb #2efa1b1a
+# %% ../../nbs/1_paper/03_counterfactuals.ipynb #ba435a72
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

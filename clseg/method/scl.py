@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
-from ..engine.models import Model, Tokenizer, window
+from ..engine.models import Model, window
 from ..engine.packing import encode
 from ..engine.scoring import Scores, score_endings
+from ..engine.tokens import Tokenizer
 from ..stories.readers import as_stories
 from ..stories.story import Story
 

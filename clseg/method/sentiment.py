@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labeller', 'TAGS', 'labeller', 'train_sentiment', 'sentiment_accuracy', 'tagged', 'reversal_examples']
 
-# %% ../../nbs/1_paper/02_sentiment.ipynb #2c312010
+# %% ../../nbs/1_paper/02_sentiment.ipynb #96098249
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
-from ..engine.loop import Log, fit
-from ..engine.models import Model, Tokenizer, classify, window
+from ..engine.loop import fit
+from ..engine.models import Model, classify, window
 from ..engine.packing import to_device
+from ..engine.records import Log
+from ..engine.tokens import Tokenizer
 from ..settings import Training
 from ..stories.story import Story
 

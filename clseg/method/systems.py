@@ -6,17 +6,18 @@
 __all__ = ['NEGATIVES', 'HELPERS', 'SYSTEMS', 'HARD', 'READY', 'COPIES', 'Kind', 'parameters_of', 'asked_for', 'Helper',
            'sample_negatives', 'System', 'Recipe']
 
-# %% ../../nbs/2_beyond/06_systems.ipynb #df8018c2
+# %% ../../nbs/2_beyond/06_systems.ipynb #c141b6c9
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, unknown
 from ..engine.decoding import generate
-from ..engine.models import Model, Tokenizer, contradicts, embed, load_classifier, load_encoder, load_model
+from ..engine.models import Model, contradicts, embed, load_classifier, load_encoder, load_model
+from ..engine.tokens import Tokenizer
 from .borrowing import opposite_story, other_story, similar_story
 from .candidates import sampled
 from .negatives import Negative, counterfactual_rewriting, generic, own, reverse_sentiment, shuffled_order
@@ -33,6 +34,7 @@ class Kind:
     function: Callable[..., list[Negative]]
     alters_events: bool = True  # whether it is written for a context in which other things happen
     reads_negatives: bool = False  # whether it uses those that came with the stories
+    each: int = 1  # how many it makes for a story, for forecasts
     switches: Mapping[str, str] = field(default_factory=dict)  # helpers that are None while a setting is off
 
 
@@ -40,7 +42,7 @@ NEGATIVES = {
     "so": Kind(shuffled_order),
     "cr": Kind(counterfactual_rewriting),
     "rs": Kind(reverse_sentiment, alters_events=False, switches={"sentiment": "rs_tag"}),
-    "gcl": Kind(generic, alters_events=False),
+    "gcl": Kind(generic, alters_events=False, each=3),
     "own": Kind(own, alters_events=False, reads_negatives=True),
     "sampled": Kind(sampled, alters_events=False),
     "other": Kind(other_story),
@@ -74,6 +76,7 @@ class Helper:
     load: Callable[[str | Path], tuple[Model, Tokenizer]]
     use: Callable[[Model, Tokenizer, str], Callable[..., Any]]
     writes: bool = False
+    sentences: int = 0  # how many of a context's last sentences it is given; 0 for all
 
     def at(self, path: str | Path, name: str = "") -> Callable[..., Any]:
         """The model at `path`, ready to call. With a `name` it shows its progress."""
@@ -83,7 +86,7 @@ class Helper:
 _WRITER = Helper(load_model, lambda model, tokenizer, name: partial(generate, model, tokenizer), writes=True)
 HELPERS = {
     "base": _WRITER,
-    "counterfactual": _WRITER,
+    "counterfactual": replace(_WRITER, sentences=1),
     "reverser": _WRITER,
     "sentiment": Helper(load_classifier, labeller),
     "embedder": Helper(load_encoder, lambda model, tokenizer, name: partial(embed, model, tokenizer, name=name)),

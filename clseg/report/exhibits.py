@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['OVERLAP_COLUMNS', 'ABLATION_COLUMNS', 'PUBLISHED_TABLE_1', 'PUBLISHED_TABLE_3', 'FIGURES', 'measures_of', 'frame',
-           'tables', 'differences', 'losses', 'negatives', 'sweep']
+           'tables', 'differences', 'losses', 'validation', 'negatives', 'sweep']
 
-# %% ../../nbs/4_reports/03_exhibits.ipynb #214895de
+# %% ../../nbs/4_reports/03_exhibits.ipynb #a9d7e527
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -16,6 +16,8 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..basics import read_versioned
+from ..engine.loop import terms_of
+from ..engine.records import Log
 from ..evaluation.measures import MEASURES, Measure, overlap
 from .runs import Run, read_rows
 
@@ -91,6 +93,30 @@ def _negative_examples(run: Run) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["story", "part", "text"]).set_index("story")
 
 
+def _logs(run: Run) -> dict[str, Log]:
+    return read_versioned(run.path / "losses.json")["systems"]
+
+
+def _tuning(run: Run) -> pd.DataFrame:
+    rows = [row | {"chosen": "yes" if row["chosen"] else ""} for row in run.metrics.get("tuning", [])]
+    return (
+        pd.DataFrame(rows).set_index("model").rename(columns=lambda name: name.replace("/", " "))
+        if rows
+        else pd.DataFrame()
+    )
+
+
+def _validation_endings(run: Run) -> pd.DataFrame:
+    """The first validation story's ending, as each model wrote it along the way."""
+    rows = [
+        (name, f"step {step}" + " (kept)" * ("validation/kept" in entry), entry["validation/endings"][0])
+        for name, log in _logs(run).items()
+        for step, entry in enumerate(log, 1)
+        if "validation/endings" in entry
+    ]
+    return pd.DataFrame(rows, columns=["system", "part", "text"]).set_index("system")
+
+
 def _case_study(run: Run) -> pd.DataFrame:
     by_id, endings = {s.id: s for s in run.stories}, {label: run.endings(label) for label in run.metrics["systems"]}
     rows = []
@@ -123,6 +149,8 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
         "negatives": frame(run.metrics["negatives"], faults, "kind").astype("Int64"),
         "filters": frame(filtered, steps, "kind").astype("Int64"),
         "negative_examples": _negative_examples(run),
+        "tuning": _tuning(run),
+        "validation_endings": _validation_endings(run),
         "table4": _case_study(run),
         "error_tags": frame(systems, {f"tag_{tag}": tag for tag in ("repetition", "conflicting", "ambiguous")}),
         "data": frame(run.metrics["data"], counts, "corpus").astype("Int64"),
@@ -158,19 +186,36 @@ def differences(run: Run) -> Figure | None:
 # %% ../../nbs/4_reports/03_exhibits.ipynb #f0dfd3b1
 def losses(run: Run) -> Figure | None:
     """Each term of the loss while each system trained."""
-    logs = read_versioned(run.path / "losses.json")["systems"]
+    return _curves(run, terms_of)
+
+
+def validation(run: Run) -> Figure | None:
+    """What each validation found. A star marks the weights that were kept."""
+    return _curves(
+        run,
+        lambda entry: {k: v for k, v in entry.items() if "/" in k and isinstance(v, float) and k != "validation/kept"},
+        "o",
+    )
+
+
+def _curves(run: Run, pick: Callable[[dict[str, Any]], dict[str, float]], marker: str = "") -> Figure | None:
+    logs = _logs(run)
+    entries = [(name, step, entry) for name, log in logs.items() for step, entry in enumerate(log, 1)]
     rows = [
-        (name, step, *term) for name, log in logs.items() for step, row in enumerate(log, 1) for term in row.items()
+        (name, step, "validation/kept" in entry, *term) for name, step, entry in entries for term in pick(entry).items()
     ]
     if not rows:
         return None
-    table = pd.DataFrame(rows, columns=["system", "step", "term", "loss"])
-    span = math.ceil(table["step"].max() / 200)
+    table = pd.DataFrame(rows, columns=["system", "step", "kept", "term", "loss"])
+    span = 1 if marker else math.ceil(table["step"].max() / 200)
     table["step"] = (table["step"] - 1) // span * span + 1  # a long run is averaged into 200 points
     figure, panels = _panels(table["term"].nunique(), 2, 3.2)
     for panel, (term, part) in zip(panels, table.groupby("term", sort=False), strict=True):
         options = {"hue_order": list(logs), "errorbar": None, "legend": panel is panels[-1], "linewidth": 1}
-        sns.lineplot(part, x="step", y="loss", hue="system", ax=panel, **options).set_title(term)
+        sns.lineplot(part, x="step", y="loss", hue="system", marker=marker, markersize=4, ax=panel, **options)
+        panel.set(title=str(term).replace("/", ": "), ylabel="", xlabel="step")
+        if marker:
+            panel.scatter("step", "loss", s=90, c="black", marker="*", zorder=3, label="_kept", data=part[part["kept"]])
     sns.move_legend(panels[-1], "upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
@@ -208,4 +253,10 @@ def sweep(run: Run) -> Figure | None:
     return figure
 
 
-FIGURES = {"differences": differences, "losses": losses, "negatives": negatives, "sweep": sweep}
+FIGURES = {
+    "differences": differences,
+    "losses": losses,
+    "validation": validation,
+    "negatives": negatives,
+    "sweep": sweep,
+}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECTIONS', 'Section', 'latex', 'report_page', 'write_report']
 
-# %% ../../nbs/4_reports/04_page.ipynb #dc3f46d1
+# %% ../../nbs/4_reports/04_page.ipynb #2810ad5f
 import base64
 import io
 from dataclasses import dataclass
@@ -85,6 +85,16 @@ SECTIONS = [
     Section("Some negatives", "In brackets: the altered context or the edit that made each.", "negative_examples"),
     Section(
         "Training", "Each term of the loss, step by step. Systems of one seed see the same batches.", figure="losses"
+    ),
+    Section(
+        "Validation",
+        "The gold endings of validation stories, and the mean log-probability a token of the gold endings and the "
+        "negatives of 32 training stories. A star marks the weights that were kept.",
+        figure="validation",
+    ),
+    Section("Endings along the way", "One validation story, as each model ended it.", "validation_endings"),
+    Section(
+        "Tuning", "Each model chose its own values on validation stories. Only the chosen one is scored.", "tuning"
     ),
     Section("Table 4: case study", "Every model's ending for the same stories.", "table4"),
     Section(

@@ -6,16 +6,26 @@
 __all__ = ['USUAL', 'ADVICE', 'Columns', 'Roles', 'named_columns', 'find_roles', 'is_story_header', 'Entry', 'read_entry',
            'check_roles', 'settle_roles']
 
-# %% ../../nbs/6_appendix/05_columns.ipynb #85b51c1b
+# %% ../../nbs/6_appendix/05_columns.ipynb #5c4e1b44
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from ..basics import InputError, notice
 from .story import Story, fingerprint
 from .tables import MAX_STORY_CHARACTERS, Row, Unreadable, check_cell, clean, plain_name, whole_number
-from .text import ends_sentence, exchange, reply, sentences_in, text_in, unpacked
+from clseg.stories.text import (
+    ends_sentence,
+    exchange,
+    reply,
+    sentences_in,
+    split_sentences,
+    text_in,
+    turns_in,
+    unpacked,
+)
 
 # %% ../../nbs/6_appendix/05_columns.ipynb #e21e02e2
 # The usual column names for each role, as `plain_name` leaves them.
@@ -144,6 +154,23 @@ def _context(row: Row, roles: Mapping[str, list[str]], contexts_only: bool) -> t
     return _sentences(row, names), None
 
 
+def _as_conversation(story: Story, row: Row, roles: Mapping[str, list[str]]) -> Story:
+    """The story with its speakers and its system message, if its context was read from a chat that has those."""
+    saved = row.values.get("speakers")
+    if isinstance(saved, list) and len(saved) == len(story.context) and all(s in ("user", "assistant") for s in saved):
+        return replace(story, speakers=tuple(saved), system=clean(row.values.get("system")))
+    for name in [*roles["context"], *roles["story"], *roles["ending"]]:
+        turns = turns_in(row.where, name, row.values[name]) or []
+        system = " ".join(text for speaker, text in turns if speaker == "system")
+        said = [(speaker, part) for speaker, text in turns if speaker != "system" for part in split_sentences(text)]
+        ends = accumulate(len(part) + 1 for _, part in said)
+        said = [turn for turn, end in zip(said, ends, strict=True) if end <= len(story.prompt) + 1]
+        speakers, context = tuple(speaker for speaker, _ in said), tuple(part for _, part in said)
+        if (system or "assistant" in speakers) and " ".join(context) == story.prompt:
+            return replace(story, context=context, speakers=speakers, system=system)
+    return story
+
+
 def read_entry(row: Row, roles: Mapping[str, list[str]], contexts_only: bool = False) -> Entry:
     """Make one story from one row."""
     if sum(len(str(row.values.get(name))) for names in roles.values() for name in names) > MAX_STORY_CHARACTERS:
@@ -164,7 +191,9 @@ def read_entry(row: Row, roles: Mapping[str, list[str]], contexts_only: bool = F
         raise InputError(f"{row.where}: the context is empty")
     negatives = _negatives(row, roles["negatives"], " ".join(context)) | wrong
     story_id, split = (_text(row, roles[role][0]) if roles[role] else "" for role in ("id", "split"))
-    return Entry(row.where, Story(story_id, tuple(context), ending or "", negatives), split)
+    return Entry(
+        row.where, _as_conversation(Story(story_id, tuple(context), ending or "", negatives), row, roles), split
+    )
 
 # %% ../../nbs/6_appendix/05_columns.ipynb #41fd7844
 def check_roles(row: Row, named: Mapping[str, list[str]]) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAKE', 'Story', 'Split', 'shuffled', 'split_stories', 'fingerprint', 'words']
 
-# %% ../../nbs/1_paper/01_stories.ipynb #6c2a66ec
+# %% ../../nbs/1_paper/01_stories.ipynb #2bf981a5
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,15 @@ class Story:
     context: tuple[str, ...]
     ending: str = ""
     negatives: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # Only for a conversation: who says each sentence of the context, and its system message.
+    speakers: tuple[str, ...] = field(default=(), repr=False, compare=False, metadata={"optional": True})
+    system: str = field(default="", repr=False, compare=False, metadata={"optional": True})
 
     def __post_init__(self) -> None:
         if isinstance(self.context, str):
             raise InputError(f"story {self.id}: context must be a tuple of sentences, not one string")
         object.__setattr__(self, "context", tuple(self.context))
+        object.__setattr__(self, "speakers", tuple(self.speakers))
 
     @property
     def prompt(self) -> str:
