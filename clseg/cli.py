@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/6_appendix/15_cli.ipynb #4179114d
+# %% ../nbs/6_appendix/15_cli.ipynb #8392fd6f
 import argparse
 import io
 import json

@@ -7,7 +7,7 @@ __all__ = ['SETTINGS', 'DataSettings', 'MethodSettings', 'RecipeSettings', 'Opti
            'Writing', 'DecodingSettings', 'TrainingMachine', 'DecodingMachine', 'MachineSettings', 'Settings',
            'without_new_defaults', 'parse', 'Training', 'Decoding']
 
-# %% ../nbs/3_experiments/01_settings.ipynb #6a9c7ee0
+# %% ../nbs/3_experiments/01_settings.ipynb #4caa0812
 import configparser
 import math
 import re
@@ -96,7 +96,7 @@ class RecipeSettings:
     rename: bool = _setting(True, "Give a borrowed ending this story's lead, and borrow from stories told alike.")
     filters: tuple[str, ...] = _setting(
         (),
-        "What to drop: repeats (or duplicates), near_gold, own_ending, unflipped, unverified. `rs:unverified` filters one kind.",
+        "What to drop: repeats (or duplicates), near_gold, own_ending, unflipped, unverified; `rs:NAME` for one kind.",
     )
     keep: int = _setting(1, "The most candidates of each kind that a story keeps.", above=0)
     hardest: bool = _setting(False, "Keep the candidates that the model finds likeliest, and not the first.")

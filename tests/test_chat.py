@@ -25,7 +25,8 @@ ROW = {
     "rejected": [{"role": "assistant", "content": "Bake another."}],
 }
 # Its end of turn is not its end-of-text, as in Gemma and Llama 3.
-TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<turn>\n{% endfor %}{{ '[assistant]' * add_generation_prompt }}"
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<turn>\n{% endfor %}"
+TEMPLATE += "{{ '[assistant]' * add_generation_prompt }}"
 
 
 @pytest.fixture(scope="module")

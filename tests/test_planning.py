@@ -21,7 +21,7 @@ from clseg.launch import _as_file
 from clseg.notebook import Experiment
 from clseg.stories.readers import read_split
 
-# Loaded by every Python process that the run starts. It refuses and records each look-up of a host and each connection to one.
+# Loaded by every Python process that the run starts. It refuses and records each attempt to reach a host.
 NO_NETWORK = """
 import os, sys
 

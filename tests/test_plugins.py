@@ -1,8 +1,12 @@
 """One function and one row of a plugin reach the keys, the tables, the figures and the verdict."""
 
+import shutil
+
 import pytest
+from conftest import SAMPLE
 
 import clseg
+from clseg.basics import write_jsonl
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
@@ -50,13 +54,16 @@ def planned(quick, tmp_path, source, **changes):
 
 def test_a_row_of_every_table_reaches_the_report(quick, tmp_path):
     (tmp_path / "plugin.py").write_text(EVERY_TABLE)
-    quick |= CHOSEN | {"plugin": tmp_path / "plugin.py", "lr": 1e-2, "epochs": 3}
+    shutil.copytree(SAMPLE, tmp_path / "split", ignore=shutil.ignore_patterns("s*", "t*", "*.md", "*val*"))
+    more = [{"context": s.context[1:], "ending": s.ending} for s in clseg.read_stories(SAMPLE / "roc_train.csv")[:28]]
+    write_jsonl(tmp_path / "split" / "more_test.jsonl", more)  # enough stories for a difference to be detected
+    quick |= CHOSEN | {"plugin": tmp_path / "plugin.py", "lr": 1e-2, "epochs": 3, "stories": tmp_path / "split"}
     Experiment("sample", tmp_path / "run", **quick).report()
     run, (model, tokenizer) = clseg.Run(tmp_path / "run"), clseg.load_model(tmp_path / "run" / "models" / "hard")
     assert run.metrics["filters"]["hard_echo"] == {"candidates": 192, "not opening": 144, "kept": 48}
     endings = list(run.endings("hard").values())
     assert endings != clseg.generate(model, tokenizer, run.stories, max_new_tokens=6)
-    assert exhibits.tables(run)["consistency"].loc["hard", "letters"] == sum(map(len, endings)) / 12
+    assert exhibits.tables(run)["consistency"].loc["hard", "letters"] == sum(map(len, endings)) / 40
     assert "own_loss" not in run.metrics["systems"]["copy_last"] and "letters" in run.metrics["yardsticks"]["gold"]
     assert "my loss (lower is better)" in [panel.get_title() for panel in exhibits.differences(run).axes]
     assert "Mine: worse my loss" in run.metrics["verdict"]["hard"]

@@ -6,7 +6,7 @@
 __all__ = ['NotFetched', 'is_downloaded', 'find_file', 'refresh', 'adapted_from', 'revision', 'pretrained', 'load_config',
            'load_tokenizer', 'only_tokens', 'load_weights']
 
-# %% ../../nbs/5_engine/01_origins.ipynb #d7f4ba95
+# %% ../../nbs/5_engine/01_origins.ipynb #7cd23022
 import hashlib
 import warnings
 from functools import cache, partial
@@ -19,7 +19,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 
 from ..basics import InputError, digest, read_json
-from ..stories.corpora import local_first
+from ..stories.corpora import downloads, local_first
 
 # %% ../../nbs/5_engine/01_origins.ipynb #733ff014
 class NotFetched(InputError):
@@ -51,7 +51,8 @@ def find_file(name: str | Path, file: str, ask_hub: bool = False) -> Path | None
         return Path(name, file) if Path(name, file).is_file() else None
     local = is_downloaded(name) and not ask_hub
     try:
-        return Path(huggingface_hub.hf_hub_download(str(name), file, local_files_only=local))
+        with downloads(not local):
+            return Path(huggingface_hub.hf_hub_download(str(name), file, local_files_only=local))
     except EntryNotFoundError as error:
         unsure = isinstance(error, LocalEntryNotFoundError) and not local
         if unsure and huggingface_hub.try_to_load_from_cache(str(name), file) is None:

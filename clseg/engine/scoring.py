@@ -6,7 +6,7 @@
 __all__ = ['log_odds', 'plain_log_odds', 'OutputLayer', 'has_plain_head', 'packed_log_odds', 'can_pack', 'reach', 'Scores',
            'score_endings', 'log_likelihoods']
 
-# %% ../../nbs/5_engine/04_scoring.ipynb #86e23eb6
+# %% ../../nbs/5_engine/04_scoring.ipynb #446d442c
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -161,8 +161,15 @@ def _in_float32(model: Model) -> Iterator[None]:
 
 # %% ../../nbs/5_engine/04_scoring.ipynb #81ce53ea
 def _passes_probe(model: Model) -> bool:
-    first = Encoded("a", [5, 9, 4, 7], [[8, 6, 3, 9, 5, 2], [3, 7, 2], [9, 4, 6, 2]])
-    others = [Encoded("b", [6, 3], [[4, 8, 2], [7, 5, 2]]), Encoded("c", [7, 8, 9], [[5, 3, 2]])]
+    # The first tokens of a vocabulary are special ones, on which a trained model's rounding errors grow large.
+    word = len(model.get_input_embeddings().weight) // 100
+    probe = [
+        ([5, 9, 4, 7], [8, 6, 3, 9, 5, 2], [3, 7, 2], [9, 4, 6, 2]),
+        ([6, 3], [4, 8, 2], [7, 5, 2]),
+        ([7, 8, 9], [5, 3, 2]),
+    ]
+    moved_up = [[[word + token for token in text] for text in story] for story in probe]
+    first, *others = (Encoded("probe", context, endings) for context, *endings in moved_up)
     # A leak can hide inside any tolerance, so also check that changing one ending moves no other score at all.
     altered, rest = replace(first, endings=[first.endings[0][::-1], *first.endings[1:]]), len(first.endings[0])
     dtype = torch.promote_types(model.dtype, torch.float32)

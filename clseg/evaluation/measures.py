@@ -6,7 +6,7 @@
 __all__ = ['PerStory', 'MEASURES', 'ngrams', 'copied', 'surface', 'distinct', 'error_tags', 'inspect_negatives', 'judgements',
            'overlap', 'Measure']
 
-# %% ../../nbs/2_beyond/01_measures.ipynb #9a1dc64c
+# %% ../../nbs/2_beyond/01_measures.ipynb #f311f64c
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data']
 
-# %% ../../nbs/3_experiments/03_data.ipynb #f467915d
+# %% ../../nbs/3_experiments/03_data.ipynb #5a6e3643
 import random
 from functools import cached_property, partial
 from pathlib import Path

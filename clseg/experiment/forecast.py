@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shape', 'Tokens', 'operations', 'probe', 'Cost', 'origin', 'Forecast', 'check_disk', 'Clock']
 
-# %% ../../nbs/3_experiments/09a_forecast.ipynb #555498de
+# %% ../../nbs/3_experiments/09a_forecast.ipynb #4fccdabb
 import copy
 import math
 import re
@@ -13,7 +13,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,7 +30,7 @@ from ..engine.origins import load_config
 from ..engine.packing import Encoded, encode
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer, story_tokens
-from .plan import Plan, Source
+from .plan import Plan, Source, shard_size
 from .store import Stage, Work
 from ..method.scl import unlikelihood
 from ..method.training import story_loss
@@ -89,12 +89,21 @@ class Tokens:
         return cls(fmean(len(context) for context, _ in found), ending, own + work.negatives * ending)
 
 
+def _rows(work: Work) -> float:
+    """About how many endings are written at once."""
+    count = len(work.stories) * work.times
+    return min(count, shard_size(round(count)), 1024 if torch.cuda.is_available() else 128)
+
+
 def operations(work: Work, shape: Shape, tokens: Tokens) -> dict[str, float]:
     """The arithmetic of some work, by the kind of pass that does it."""
     count = 2 * len(work.stories)
     if work.action == "write":
         written = count * work.times * (tokens.ending + 1) * (shape.body + shape.head)
-        return {"score": count * tokens.context * shape.body, "write": written}
+        # Each step also streams every weight from memory, and a batch goes on until its longest ending is done.
+        batches = math.ceil(len(work.stories) * work.times / _rows(work))
+        streamed = batches * min(2 * tokens.ending, tokens.ending + 15) * (shape.body + shape.head)
+        return {"score": count * tokens.context * shape.body, "write": written, "stream": streamed}
     forward = count * work.times * ((tokens.context + tokens.endings) * shape.body + tokens.endings * shape.head)
     return {"train": 3 * forward} if work.action == "train" else {"score": forward}
 
@@ -150,13 +159,13 @@ def probe(config: Any, tokenizer: Tokenizer, stories: Sequence[Story]) -> dict[s
         "train": max(0, _timed(lambda: stepper(encoded, 0, 0.0)) - step) / (3 * forward),
     }
     rates["score"] = _timed(lambda: log_likelihoods(model, tokenizer, work.stories)) / forward
-    short, options = (
-        [replace(story, context=(f"{n}",)) for n, story in enumerate(some * 2)],
-        Decoding(stop="eos", max_new_tokens=4),
-    )
-    write_endings(model, tokenizer, short[:1], replace(options, max_new_tokens=1), RULES["greedy"])
-    taken = _timed(lambda: write_endings(model, tokenizer, short, options, RULES["greedy"]))
-    return rates | {"write": taken / (2 * len(short) * 4 * (shape.body + shape.head))}
+    short, taken = [replace(story, context=(f"{n}",)) for n, story in enumerate(some * 2)], []
+    for rows in 1, 4, len(short):  # the first only warms up
+        options = Decoding(stop="eos", max_new_tokens=min(rows, 3))
+        seconds = _timed(partial(write_endings, model, tokenizer, short[:rows], options, RULES["greedy"]))
+        taken.append(seconds / 3 / (shape.body + shape.head))
+    each = max(0, taken[2] - taken[1]) / (len(short) - 4)
+    return rates | {"write": each / 2, "stream": max(0, taken[1] - 4 * each)}
 
 # %% ../../nbs/3_experiments/09a_forecast.ipynb #d48fc03e
 @dataclass(frozen=True)
@@ -181,7 +190,7 @@ def origin(source: Source) -> str:
 
 # %% ../../nbs/3_experiments/09a_forecast.ipynb #8313b457
 # Seconds an operation before any probe: right only in proportion, which is enough for `Clock`.
-_USUAL = {"train": 1e-11, "score": 0.9e-11, "write": 1.5e-11, "step": 2e-9}
+_USUAL = {"train": 1e-11, "score": 0.9e-11, "write": 1.2e-11, "stream": 4e-10, "step": 2e-9}
 
 
 class Forecast:
@@ -223,7 +232,7 @@ class Forecast:
                 + held * unit * (4 if self.settings.gradient_checkpointing else 30)
             )
             return Cost(seconds, 4 * shape.weights, 4 * copies * changed, self.resident + 4 * (shape.weights + numbers))
-        rows = min(len(work.stories) * work.times / 8, self.settings.decode_batch or (1024 if on_gpu else 128))
+        rows = min(_rows(work), self.settings.decode_batch or math.inf)
         numbers = (
             3 * unit * rows * (tokens.context + self.settings.max_new_tokens) if work.action == "write" else logits
         )

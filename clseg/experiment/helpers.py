@@ -6,7 +6,7 @@
 __all__ = ['NEW_HEAD', 'Offers', 'SOURCES', 'generator', 'base', 'counterfactual', 'sentiment', 'sentiment_check',
            'filtered_cloze', 'reverser', 'Need', 'given', 'Call', 'setting_offers', 'helper_offers']
 
-# %% ../../nbs/3_experiments/06_helpers.ipynb #9109556b
+# %% ../../nbs/3_experiments/06_helpers.ipynb #cfb65ebf
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TABLES', 'read_plugin', 'Catalogue', 'load_catalogue']
 
-# %% ../../nbs/3_experiments/02a_plugins.ipynb #1893d709
+# %% ../../nbs/3_experiments/02a_plugins.ipynb #78913beb
 import ast
 import hashlib
 import sys

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Negatives', 'drawn', 'chain_of', 'check_recipe', 'trained']
 
-# %% ../../nbs/3_experiments/07_recipes.ipynb #0d105f33
+# %% ../../nbs/3_experiments/07_recipes.ipynb #e5721d64
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

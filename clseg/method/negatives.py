@@ -6,7 +6,7 @@
 __all__ = ['Negative', 'written_for', 'reorder', 'shuffled_order', 'counterfactual_rewriting', 'reverse_sentiment', 'generic',
            'own', 'is_usable', 'attach']
 
-# %% ../../nbs/1_paper/04_negatives.ipynb #2da7aca8
+# %% ../../nbs/1_paper/04_negatives.ipynb #a4db1d21
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -6,7 +6,7 @@
 __all__ = ['NEGATIVES', 'HELPERS', 'SYSTEMS', 'HARD', 'READY', 'COPIES', 'Kind', 'parameters_of', 'asked_for', 'Helper',
            'sample_negatives', 'System', 'Recipe']
 
-# %% ../../nbs/2_beyond/06_systems.ipynb #c141b6c9
+# %% ../../nbs/2_beyond/06_systems.ipynb #94fe36a6
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace

@@ -6,7 +6,7 @@
 __all__ = ['Ratings', 'csv_text', 'blind_items', 'instructions', 'make_study', 'read_ratings', 'majority', 'agreement',
            'score_study']
 
-# %% ../../nbs/4_reports/05_study.ipynb #8ee778b9
+# %% ../../nbs/4_reports/05_study.ipynb #017b1105
 import csv
 import io
 import random

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAKE', 'Story', 'Split', 'shuffled', 'split_stories', 'fingerprint', 'words']
 
-# %% ../../nbs/1_paper/01_stories.ipynb #2bf981a5
+# %% ../../nbs/1_paper/01_stories.ipynb #fc46f93c
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -6,7 +6,7 @@
 __all__ = ['Lines', 'split_sentences', 'unpacked', 'turns_in', 'exchange', 'ends_sentence', 'text_in', 'reply', 'Sentences',
            'sentences_in', 'text_rows']
 
-# %% ../../nbs/6_appendix/04_text.ipynb #667feebb
+# %% ../../nbs/6_appendix/04_text.ipynb #390e91bc
 import ast
 import json
 import re

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_workbook']
 
-# %% ../../nbs/6_appendix/03_workbooks.ipynb #b89d8dba
+# %% ../../nbs/6_appendix/03_workbooks.ipynb #21872750
 import zipfile
 from pathlib import Path
 from typing import Any
