@@ -7,6 +7,7 @@ project:
     - nbs/manual/*.qmd
   resources:
     - nbs/manual/small/*
+    - nbs/manual/pt/*
 
 # Pages show the outputs saved in the notebooks. `./run test` is what runs them.
 execute:
@@ -23,26 +24,30 @@ website:
       - nbs/index.ipynb
       - section: Tutorials
         contents: nbs/tutorials/*.ipynb
-      - section: 1. Stories
-        contents: nbs/1_stories/*.ipynb
-      - section: 2. The engine
-        contents: nbs/2_engine/*.ipynb
-      - section: 3. The method
-        contents: nbs/3_method/*.ipynb
-      - section: 4. Evaluation
-        contents: nbs/4_evaluation/*.ipynb
-      - section: 5. The experiment
+      - section: 1. The paper
+        contents: nbs/1_paper/*.ipynb
+      - section: 2. Beyond it
+        contents: nbs/2_beyond/*.ipynb
+      - section: 3. Experiments
         contents:
-          - auto: nbs/5_experiment/*.ipynb
+          - auto: nbs/3_experiments/*.ipynb
           - nbs/experiments/experiment.ipynb
+      - section: 4. Reports
+        contents: nbs/4_reports/*.ipynb
+      - section: 5. The engine
+        contents: nbs/5_engine/*.ipynb
+      - section: 6. Appendix
+        contents: nbs/6_appendix/*.ipynb
       - section: Manual
         contents:
-          - nbs/manual/results.qmd
-          - nbs/manual/reproduces.qmd
+          - nbs/manual/results.ipynb
+          - nbs/manual/reproduces.ipynb
           - nbs/manual/recommended.qmd
           - nbs/manual/search.qmd
           - nbs/manual/speed.qmd
           - nbs/manual/running.qmd
+          - nbs/manual/tuning.qmd
+          - nbs/manual/python.ipynb
           - nbs/manual/settings.ipynb
           - nbs/manual/formats.qmd
           - nbs/manual/study.qmd

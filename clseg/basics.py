@@ -7,7 +7,7 @@ __all__ = ['Item', 'FORMAT', 'InputError', 'notice', 'unknown', 'duration', 'pro
            'digest', 'derive_seed', 'make_folder', 'flush_to_disk', 'atomic', 'write_text', 'write_json', 'write_jsonl',
            'read_json', 'check_format', 'read_versioned']
 
-# %% ../nbs/6_appendix/01_basics.ipynb #8cd26b0a
+# %% ../nbs/6_appendix/01_basics.ipynb #c3ff6fc3
 import difflib
 import errno
 import hashlib
@@ -43,8 +43,9 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
 # %% ../nbs/6_appendix/01_basics.ipynb #92500fe3
 def duration(seconds: float) -> str:
     """A time as people say it."""
-    minutes = round(seconds / 60)
-    return f"{seconds:.0f} s" if seconds < 100 else f"{minutes} min" if minutes < 100 else f"{minutes / 60:.1f} h"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.2g} min" if seconds < 5900 else f"{seconds / 3600:.1f} h"
 
 
 def progress_style() -> str:

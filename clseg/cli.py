@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/6_appendix/15_cli.ipynb #8392fd6f
+# %% ../nbs/6_appendix/15_cli.ipynb #7f20589b
 import argparse
 import io
 import json
@@ -33,7 +33,7 @@ def _print(rows: Iterable[Any], indent: int | None = None) -> None:
 def _dry_run(preset: str, changes: dict[str, Any], out: Path) -> None:
     settings = load_settings(preset, **changes)
     from clseg.engine.models import keep_freed_memory
-    from clseg.experiment.forecast import Cost, Forecast, check_disk
+    from clseg.experiment.forecast import OVERHEAD, Forecast, check_disk
     from clseg.experiment.pipeline import Pipeline, naming_the_fetch
     from clseg.stories.corpora import downloads
 
@@ -48,7 +48,7 @@ def _dry_run(preset: str, changes: dict[str, Any], out: Path) -> None:
             cost and f"{duration(cost.seconds):>7}, disk {cost.disk / 1e9:4.1f} GB, memory {cost.memory / 1e9:4.1f} GB"
         )
         print(f"{'would run' if cost else 'cached':<10} {stage.name:<40} {needs or '':<38} {key}")
-    total = sum(costs.values(), Cost())
+    total = sum(costs.values(), OVERHEAD)
     disk = f"{total.disk / 1e9:.2f} GB of disk ({total.checkpoint / 1e9:.1f} GB more for a checkpoint)"
     print(f"total: {len(costs)} stages, about {duration(total.seconds)}, {disk}, {total.memory / 1e9:.1f} GB of memory")
     check_disk(total, pipeline.store.root, out)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['without_progress_bars', 'run']
 
-# %% ../nbs/3_experiments/11_launching.ipynb #31e49237
+# %% ../nbs/3_experiments/11_launching.ipynb #fc788ee0
 import os
 import re
 import sys

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Experiment']
 
-# %% ../nbs/3_experiments/10_notebook.ipynb #b74806fa
+# %% ../nbs/3_experiments/10_notebook.ipynb #a85b33a6
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace

@@ -7,7 +7,7 @@ __all__ = ['SETTINGS', 'DataSettings', 'MethodSettings', 'RecipeSettings', 'Opti
            'Writing', 'DecodingSettings', 'TrainingMachine', 'DecodingMachine', 'MachineSettings', 'Settings',
            'without_new_defaults', 'parse', 'Training', 'Decoding']
 
-# %% ../nbs/3_experiments/01_settings.ipynb #4caa0812
+# %% ../nbs/3_experiments/01_settings.ipynb #a579ddd2
 import configparser
 import math
 import re

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULES', 'RowCache', 'penalise', 'greedy', 'authors', 'nucleus', 'Rule', 'write_endings', 'generate']
 
-# %% ../../nbs/5_engine/07_decoding.ipynb #351d975f
+# %% ../../nbs/5_engine/07_decoding.ipynb #9b49c34a
 import inspect
 import random
 from collections.abc import Callable, Sequence

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'SCHEDULES', 'batches', 'rate', 'Stepper', 'prepared', 'terms_of', 'shortfall', 'best_step', 'fit']
 
-# %% ../../nbs/5_engine/05_loop.ipynb #54ae6bdd
+# %% ../../nbs/5_engine/05_loop.ipynb #9b7919b0
 import math
 import random
 import time

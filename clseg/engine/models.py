@@ -7,7 +7,7 @@ __all__ = ['Model', 'processes', 'keep_freed_memory', 'fuse_gelu', 'load_model',
            'without_preferences', 'save_model', 'window', 'precision', 'evaluating', 'memory_advice', 'classify',
            'contradiction_label', 'contradicts', 'embed']
 
-# %% ../../nbs/5_engine/02_models.ipynb #fdc9c463
+# %% ../../nbs/5_engine/02_models.ipynb #8a5ba1b9
 import ctypes
 import platform
 from collections.abc import Callable, Iterator, Sequence

@@ -6,7 +6,7 @@
 __all__ = ['T', 'Encoded', 'encode', 'balance', 'arrange', 'packed_width', 'to_device', 'Packed', 'pack', 'attention_mask',
            'token_budget', 'even_parts', 'micro_batches']
 
-# %% ../../nbs/5_engine/03_packing.ipynb #2b9736c2
+# %% ../../nbs/5_engine/03_packing.ipynb #d25702b8
 import math
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Log', 'Weights', 'trainable', 'save_checkpoint', 'load_checkpoint', 'check_trackers', 'tracking']
 
-# %% ../../nbs/5_engine/05a_records.ipynb #3bb1fc02
+# %% ../../nbs/5_engine/05a_records.ipynb #51fac34b
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence

@@ -6,7 +6,7 @@
 __all__ = ['log_odds', 'plain_log_odds', 'OutputLayer', 'has_plain_head', 'packed_log_odds', 'can_pack', 'reach', 'Scores',
            'score_endings', 'log_likelihoods']
 
-# %% ../../nbs/5_engine/04_scoring.ipynb #446d442c
+# %% ../../nbs/5_engine/04_scoring.ipynb #7b7b4b08
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -6,7 +6,7 @@
 __all__ = ['PerStory', 'MEASURES', 'ngrams', 'copied', 'surface', 'distinct', 'error_tags', 'inspect_negatives', 'judgements',
            'overlap', 'Measure']
 
-# %% ../../nbs/2_beyond/01_measures.ipynb #f311f64c
+# %% ../../nbs/2_beyond/01_measures.ipynb #d51c477b
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,8 @@ from .consistency import cloze, contradictions, gold_likelihood, sentiment_agree
 from .language import UNSPACED, beyond_english, polarity, unicode_words
 from .overlap import RECIPES, score_each
 from ..method.negatives import Negative
-from ..stories.story import Story, fingerprint, words
+from ..stories.story import Story, fingerprint
+from ..stories.text import words
 
 # %% ../../nbs/2_beyond/01_measures.ipynb #c97b95e6
 def _words(text: str) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Endings', 'endings', 'fixed_endings', 'measured', 'Arm', 'arms', 'yardsticks']
 
-# %% ../../nbs/3_experiments/08_arms.ipynb #804c5892
+# %% ../../nbs/3_experiments/08_arms.ipynb #bac871aa
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

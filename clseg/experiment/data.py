@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data']
 
-# %% ../../nbs/3_experiments/03_data.ipynb #5a6e3643
+# %% ../../nbs/3_experiments/03_data.ipynb #7a561e2a
 import random
 from functools import cached_property, partial
 from pathlib import Path

@@ -6,7 +6,7 @@
 __all__ = ['NEW_HEAD', 'Offers', 'SOURCES', 'generator', 'base', 'counterfactual', 'sentiment', 'sentiment_check',
            'filtered_cloze', 'reverser', 'Need', 'given', 'Call', 'setting_offers', 'helper_offers']
 
-# %% ../../nbs/3_experiments/06_helpers.ipynb #cfb65ebf
+# %% ../../nbs/3_experiments/06_helpers.ipynb #87ee540d
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check', 'check_weights', 'in_order', 'Pipeline', 'work', 'screen', 'fetch_all', 'naming_the_fetch']
 
-# %% ../../nbs/3_experiments/09_pipeline.ipynb #1e4b78ba
+# %% ../../nbs/3_experiments/09_pipeline.ipynb #623b6f34
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping

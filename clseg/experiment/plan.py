@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'WRITING', 'voices', 'content', 'shard_size', 'write_in_shards', 'Plan']
 
-# %% ../../nbs/3_experiments/05_plan.ipynb #a400dadd
+# %% ../../nbs/3_experiments/05_plan.ipynb #25226ee7
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TABLES', 'read_plugin', 'Catalogue', 'load_catalogue']
 
-# %% ../../nbs/3_experiments/02a_plugins.ipynb #78913beb
+# %% ../../nbs/3_experiments/02a_plugins.ipynb #ebf2ee53
 import ast
 import hashlib
 import sys

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Negatives', 'drawn', 'chain_of', 'check_recipe', 'trained']
 
-# %% ../../nbs/3_experiments/07_recipes.ipynb #e5721d64
+# %% ../../nbs/3_experiments/07_recipes.ipynb #0ab4de58
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

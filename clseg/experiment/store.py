@@ -6,7 +6,7 @@
 __all__ = ['T', 'Seal', 'seal', 'files_in', 'holds', 'is_readable', 'Role', 'Work', 'Stage', 'read_record', 'damage', 'Store',
            'link_model', 'in_use', 'Stored', 'entries', 'prune']
 
-# %% ../../nbs/3_experiments/04_store.ipynb #8cf79e5f
+# %% ../../nbs/3_experiments/04_store.ipynb #9d66cd6e
 import hashlib
 import json
 import re

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validations_of', 'winner', 'tuned']
 
-# %% ../../nbs/3_experiments/05a_tuning.ipynb #13654a2a
+# %% ../../nbs/3_experiments/05a_tuning.ipynb #09beacee
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product

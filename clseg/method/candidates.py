@@ -18,7 +18,8 @@ from ..engine.tokens import Tokenizer
 from .counterfactual import Writer
 from .negatives import Negative, written_for
 from .sentiment import Labeller
-from ..stories.story import Story, fingerprint, words
+from ..stories.story import Story, fingerprint
+from ..stories.text import words
 
 # %% ../../nbs/2_beyond/05_candidates.ipynb #1839e1de
 # Given contexts and endings, a verifier says which endings contradict their context.

@@ -6,7 +6,7 @@
 __all__ = ['OVERLAP_COLUMNS', 'ABLATION_COLUMNS', 'PUBLISHED_TABLE_1', 'PUBLISHED_TABLE_3', 'FIGURES', 'measures_of', 'frame',
            'tables', 'differences', 'losses', 'validation', 'negatives', 'sweep']
 
-# %% ../../nbs/4_reports/03_exhibits.ipynb #4fa0ff54
+# %% ../../nbs/4_reports/03_exhibits.ipynb #38d2a4d3
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

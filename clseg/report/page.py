@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECTIONS', 'Section', 'latex', 'report_page', 'write_report']
 
-# %% ../../nbs/4_reports/04_page.ipynb #59be61b5
+# %% ../../nbs/4_reports/04_page.ipynb #cd74caab
 import base64
 import io
 from dataclasses import dataclass

@@ -6,7 +6,7 @@
 __all__ = ['per_story', 'means', 'read_negatives', 'negative_quality', 'filter_counts', 'data_counts', 'tuning', 'metrics',
            'hardware', 'manifest', 'claim', 'model_card', 'write_results']
 
-# %% ../../nbs/4_reports/01_results.ipynb #c199e55b
+# %% ../../nbs/4_reports/01_results.ipynb #95123cb0
 import json
 import math
 import platform

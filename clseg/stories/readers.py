@@ -6,7 +6,7 @@
 __all__ = ['TABLES', 'PAIRS', 'Named', 'read_entries', 'read_stories', 'as_stories', 'read_finished', 'read_cloze', 'read_split',
            'read_endings', 'preference_rows']
 
-# %% ../../nbs/6_appendix/06_readers.ipynb #29509e84
+# %% ../../nbs/6_appendix/06_readers.ipynb #905ef4c9
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -214,7 +214,7 @@ def read_stories(source: Any, columns: Columns = None, *, contexts_only: bool = 
 # %% ../../nbs/6_appendix/06_readers.ipynb #9d9e093c
 def as_stories(given: Any) -> list[Story]:
     """Stories as they are, or else read from a DataFrame, a Dataset or anything else that `read_stories` takes."""
-    is_ready = isinstance(given, Sequence) and all(isinstance(story, Story) for story in given)
+    is_ready = isinstance(given, Sequence) and all(hasattr(story, "prompt") for story in given)
     return list(given) if is_ready else read_stories(given)
 
 
