@@ -7,7 +7,7 @@ __all__ = ['Item', 'FORMAT', 'InputError', 'notice', 'unknown', 'duration', 'pro
            'digest', 'derive_seed', 'make_folder', 'flush_to_disk', 'atomic', 'write_text', 'write_json', 'write_jsonl',
            'read_json', 'check_format', 'read_versioned']
 
-# %% ../nbs/6_appendix/01_basics.ipynb #c3ff6fc3
+# %% ../nbs/6_appendix/01_basics.ipynb #b8143824
 import difflib
 import errno
 import hashlib

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/6_appendix/15_cli.ipynb #7f20589b
+# %% ../nbs/6_appendix/15_cli.ipynb #7f5fc3cf
 import argparse
 import io
 import json

@@ -7,7 +7,7 @@ __all__ = ['SETTINGS', 'DataSettings', 'MethodSettings', 'RecipeSettings', 'Opti
            'Writing', 'DecodingSettings', 'TrainingMachine', 'DecodingMachine', 'MachineSettings', 'Settings',
            'without_new_defaults', 'parse', 'Training', 'Decoding']
 
-# %% ../nbs/3_experiments/01_settings.ipynb #a579ddd2
+# %% ../nbs/3_experiments/01_settings.ipynb #d13773ff
 import configparser
 import math
 import re

@@ -6,7 +6,7 @@
 __all__ = ['PARTS', 'Comparison', 'interleave', 'profile', 'spread', 'Arena', 'bench_train', 'bench_memory', 'bench_dpo',
            'bench_decode', 'bench_scaling', 'random_gpt2', 'bench', 'as_text']
 
-# %% ../../nbs/6_appendix/14_bench.ipynb #06f337f3
+# %% ../../nbs/6_appendix/14_bench.ipynb #dfb271ed
 import copy
 import math
 import tempfile

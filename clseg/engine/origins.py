@@ -6,7 +6,7 @@
 __all__ = ['NotFetched', 'is_downloaded', 'find_file', 'refresh', 'adapted_from', 'revision', 'pretrained', 'load_config',
            'load_tokenizer', 'only_tokens', 'load_weights']
 
-# %% ../../nbs/5_engine/01_origins.ipynb #35563944
+# %% ../../nbs/5_engine/01_origins.ipynb #53c2afac
 import hashlib
 import warnings
 from functools import cache, partial

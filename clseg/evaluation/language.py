@@ -6,7 +6,7 @@
 __all__ = ['UNSPACED', 'spaced', 'unicode_words', 'is_foreign', 'not_english', 'beyond_english', 'needs_unicode_words',
            'english_only', 'language_caution', 'warn_if_not_english', 'wordnet', 'polarity']
 
-# %% ../../nbs/6_appendix/08_language.ipynb #fa349a74
+# %% ../../nbs/6_appendix/08_language.ipynb #bbd93a60
 import io
 import os
 import socket

@@ -6,7 +6,7 @@
 __all__ = ['PerStory', 'MEASURES', 'ngrams', 'copied', 'surface', 'distinct', 'error_tags', 'inspect_negatives', 'judgements',
            'overlap', 'Measure']
 
-# %% ../../nbs/2_beyond/01_measures.ipynb #d51c477b
+# %% ../../nbs/2_beyond/01_measures.ipynb #c8d3df60
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

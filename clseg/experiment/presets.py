@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shipped', 'presets', 'load_settings', 'default_out', 'parameters_cell', 'write_parameters']
 
-# %% ../../nbs/3_experiments/02_presets.ipynb #a3f93849
+# %% ../../nbs/3_experiments/02_presets.ipynb #a640cafa
 import configparser
 from dataclasses import fields
 from pathlib import Path

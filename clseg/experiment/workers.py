@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch_command', 'make_with_workers', 'end_with']
 
-# %% ../../nbs/6_appendix/12_workers.ipynb #4f19a3a9
+# %% ../../nbs/6_appendix/12_workers.ipynb #2c5ee939
 import os
 import shlex
 import socket

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Embedder', 'Lead', 'leads', 'other_story', 'similar_story', 'opposite_story']
 
-# %% ../../nbs/6_appendix/10_borrowing.ipynb #715d1268
+# %% ../../nbs/6_appendix/10_borrowing.ipynb #426597d0
 import random
 import re
 from collections import Counter

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Writer', 'counterfactual_examples', 'rewrite_last_event']
 
-# %% ../../nbs/1_paper/03_counterfactuals.ipynb #884b308c
+# %% ../../nbs/1_paper/03_counterfactuals.ipynb #052f29ad
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

@@ -6,7 +6,7 @@
 __all__ = ['Negative', 'written_for', 'reorder', 'shuffled_order', 'counterfactual_rewriting', 'reverse_sentiment', 'is_usable',
            'attach', 'generic']
 
-# %% ../../nbs/1_paper/04_negatives.ipynb #046e63f5
+# %% ../../nbs/1_paper/04_negatives.ipynb #6d71d98f
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OBJECTIVES', 'masked_unlikelihood', 'ranking', 'dpo', 'ObjectiveRow', 'objective_row']
 
-# %% ../../nbs/2_beyond/03_objectives.ipynb #a49cef16
+# %% ../../nbs/2_beyond/03_objectives.ipynb #cc810b62
 from dataclasses import dataclass, replace
 
 from torch import Tensor

@@ -6,7 +6,7 @@
 __all__ = ['NEGATIVES', 'HELPERS', 'SYSTEMS', 'HARD', 'READY', 'COPIES', 'own', 'Kind', 'parameters_of', 'asked_for', 'Helper',
            'sample_negatives', 'System', 'Recipe']
 
-# %% ../../nbs/2_beyond/06_systems.ipynb #5ad0789f
+# %% ../../nbs/2_beyond/06_systems.ipynb #2d42f8c9
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace

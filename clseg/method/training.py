@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Contrasted', 'score_examples', 'Referenced', 'story_loss', 'without_dropout', 'validation_scores', 'train']
 
-# %% ../../nbs/2_beyond/04_training.ipynb #605e20ea
+# %% ../../nbs/2_beyond/04_training.ipynb #9ba2d242
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace

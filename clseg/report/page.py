@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECTIONS', 'Section', 'latex', 'report_page', 'write_report']
 
-# %% ../../nbs/4_reports/04_page.ipynb #cd74caab
+# %% ../../nbs/4_reports/04_page.ipynb #782678d8
 import base64
 import io
 from dataclasses import dataclass

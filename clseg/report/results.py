@@ -6,7 +6,7 @@
 __all__ = ['per_story', 'means', 'read_negatives', 'negative_quality', 'filter_counts', 'data_counts', 'tuning', 'metrics',
            'hardware', 'manifest', 'claim', 'model_card', 'write_results']
 
-# %% ../../nbs/4_reports/01_results.ipynb #95123cb0
+# %% ../../nbs/4_reports/01_results.ipynb #58af52ad
 import json
 import math
 import platform

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEDGER', 'Run', 'read_rows', 'cautions', 'summary', 'remove_ours', 'earlier_run', 'publishing']
 
-# %% ../../nbs/4_reports/02_runs.ipynb #95cc0e5b
+# %% ../../nbs/4_reports/02_runs.ipynb #369a86c6
 import html
 import json
 import shutil

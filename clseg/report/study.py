@@ -6,7 +6,7 @@
 __all__ = ['Ratings', 'csv_text', 'blind_items', 'instructions', 'make_study', 'read_ratings', 'majority', 'agreement',
            'score_study']
 
-# %% ../../nbs/4_reports/05_study.ipynb #4614fc52
+# %% ../../nbs/4_reports/05_study.ipynb #cf4b2761
 import csv
 import io
 import random

@@ -6,7 +6,7 @@
 __all__ = ['USUAL', 'ADVICE', 'Columns', 'Roles', 'named_columns', 'find_roles', 'is_story_header', 'Entry', 'read_entry',
            'check_roles', 'settle_roles']
 
-# %% ../../nbs/6_appendix/05_columns.ipynb #302b7cc3
+# %% ../../nbs/6_appendix/05_columns.ipynb #57b2a591
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

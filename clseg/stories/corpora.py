@@ -6,7 +6,7 @@
 __all__ = ['SOURCE', 'SST2_CREDIT', 'REMOTES', 'Remote', 'blob_id', 'fetch', 'fetch_sst2', 'downloads', 'local_first', 'Rewrite',
            'read_timetravel', 'read_sst2', 'HeldOut', 'locate']
 
-# %% ../../nbs/6_appendix/07_corpora.ipynb #9a6ff0f9
+# %% ../../nbs/6_appendix/07_corpora.ipynb #9c6ba982
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence

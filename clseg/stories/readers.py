@@ -6,7 +6,7 @@
 __all__ = ['TABLES', 'PAIRS', 'Named', 'read_entries', 'read_stories', 'as_stories', 'read_finished', 'read_cloze', 'read_split',
            'read_endings', 'preference_rows']
 
-# %% ../../nbs/6_appendix/06_readers.ipynb #905ef4c9
+# %% ../../nbs/6_appendix/06_readers.ipynb #388d23a1
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence

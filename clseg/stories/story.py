@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAKE', 'Story', 'Split', 'shuffled', 'split_stories', 'fingerprint']
 
-# %% ../../nbs/1_paper/01_stories.ipynb #fc46f93c
+# %% ../../nbs/1_paper/01_stories.ipynb #1f57e9ed
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -7,7 +7,7 @@ __all__ = ['MAX_FILE_BYTES', 'MAX_STORY_CHARACTERS', 'Grid', 'HeaderTest', 'Row'
            'check_cell', 'plain_number', 'whole_number', 'check_file', 'read_text', 'numbered_lines', 'find_delimiter',
            'plain_value', 'as_row', 'is_chat', 'read_table', 'read_columns']
 
-# %% ../../nbs/6_appendix/02_tables.ipynb #522fbb39
+# %% ../../nbs/6_appendix/02_tables.ipynb #d561590a
 import csv
 import io
 import json

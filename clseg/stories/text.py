@@ -6,7 +6,7 @@
 __all__ = ['Lines', 'split_sentences', 'words', 'unpacked', 'turns_in', 'exchange', 'ends_sentence', 'text_in', 'reply',
            'Sentences', 'sentences_in', 'text_rows']
 
-# %% ../../nbs/6_appendix/04_text.ipynb #d62dc305
+# %% ../../nbs/6_appendix/04_text.ipynb #000237b1
 import ast
 import json
 import re

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_workbook']
 
-# %% ../../nbs/6_appendix/03_workbooks.ipynb #ab81ba04
+# %% ../../nbs/6_appendix/03_workbooks.ipynb #1932b15c
 import zipfile
 from pathlib import Path
 from typing import Any
