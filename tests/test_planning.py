@@ -10,11 +10,12 @@ from types import SimpleNamespace
 import datasets
 import pandas as pd
 import pytest
+import transformers
 from conftest import CLSEG, ROOT, flags
 
 import clseg
 from clseg.cli import main
-from clseg.experiment.forecast import Cost, Forecast
+from clseg.experiment.forecast import Cost, Forecast, probe
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.launch import _as_file
@@ -91,6 +92,21 @@ def test_the_dry_run_forecasts_each_stage_and_the_whole(quick, capsys):
     *stages, total = capsys.readouterr().out.splitlines()
     assert all(re.search(r"\d+ s, disk +[\d.]+ GB, memory +[\d.]+ GB +\w+-[0-9a-f]{20}$", line) for line in stages)
     assert total.startswith(f"total: {len(stages)} stages, about ")
+
+
+@pytest.mark.filterwarnings("ignore:.*plain path")
+@pytest.mark.parametrize("kind, writes", [("gemma2", True), ("qwen2", True), ("mamba", True), ("bart", False)])
+def test_the_probe_times_other_families(tiny, stories, kind, writes):
+    size = {
+        "hidden_size": 16,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+    }
+    size |= {"decoder_attention_heads": 2, "intermediate_size": 16, "vocab_size": len(tiny[1])}
+    rates = probe(transformers.AutoConfig.for_model(kind, **size), writes, tiny[1], stories)
+    assert rates["score"] > 0 and ("write" in rates) == writes
 
 
 def test_the_forecast_follows_the_work():

@@ -8,7 +8,6 @@ __all__ = ['OVERHEAD', 'Shape', 'Tokens', 'operations', 'probe', 'Cost', 'origin
 # %% ../../nbs/3_experiments/12_forecast.ipynb #c2e9da47
 import copy
 import math
-import re
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,13 +37,12 @@ from ..settings import Decoding, Training
 from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #4f58a8bb
-def _skeleton(config: Any) -> Model:
-    """The model's layers, with no memory behind them."""
-    writes = re.search("CausalLM|LMHead", str(config.architectures or "CausalLM"))
+def _skeleton(config: Any, writes: bool) -> Model:
+    """The layers of a model that writes or of one that reads, with no memory behind them."""
+    auto_class = transformers.AutoModelForCausalLM if writes else transformers.AutoModel
     with torch.device("meta"):
-        return (transformers.AutoModelForCausalLM if writes else transformers.AutoModel).from_config(
-            config, dtype=torch.float32
-        )
+        model = auto_class.from_config(config, dtype=torch.float32)
+    return model.get_encoder() if model.config.is_encoder_decoder else model
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ def operations(work: Work, shape: Shape, tokens: Tokens) -> dict[str, float]:
     return {"train": 3 * forward} if work.action == "train" else {"score": forward}
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #fd03b446
-def _stand_in(config: Any) -> Model:
+def _stand_in(config: Any, writes: bool) -> Model:
     config = copy.deepcopy(config)
     text = config.get_text_config()
     layers, kept = text.num_hidden_layers, min(2, text.num_hidden_layers)
@@ -116,7 +114,7 @@ def _stand_in(config: Any) -> Model:
         if isinstance(value, list) and len(value) == layers and name != "architectures":
             setattr(text, name, value[:kept])
     text.num_hidden_layers = kept
-    model = _skeleton(config).to_empty(device=processes().device)
+    model = _skeleton(config, writes).to_empty(device=processes().device)
     model.tie_weights()
     noise = torch.randn(2**16 + 1, generator=torch.Generator().manual_seed(0)) / 50
     for tensor in [*model.parameters(), *model.buffers()]:
@@ -133,14 +131,14 @@ def _timed(job: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #25884635
-def probe(config: Any, tokenizer: Tokenizer, stories: Sequence[Story]) -> dict[str, float]:
+def probe(config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Story]) -> dict[str, float]:
     """Seconds an operation for each kind of pass, and seconds a weight for the optimiser."""
-    model, scale = _stand_in(config), 16 if torch.cuda.is_available() else 1
+    model, scale = _stand_in(config, writes), 16 if torch.cuda.is_available() else 1
     shape, some = (
         Shape.of(model),
         [replace(stories[n % len(stories)], id=str(n), negatives={}) for n in range(32 * scale)],
     )
-    if not shape.head:
+    if not writes:
         ids = torch.full((16 * scale, 64), 5, device=model.device)
         with evaluating(model):
             seconds = min(_timed(lambda: model(input_ids=ids)) for _ in range(2)) / (2 * ids.numel() * shape.body)
@@ -204,9 +202,10 @@ class Forecast:
     def __init__(self, plan: Plan, probing: bool) -> None:
         self.plan, self.settings, self.tokenizer = plan, plan.settings, plan.tokenizer(plan.settings.model)
         self.resident = psutil.Process().memory_info().rss * (not torch.cuda.is_available())
-        self.shape = cache(lambda name: Shape.of(_skeleton(load_config(name))))
+        writers, some = (self.settings.model, self.settings.counterfactual_model), plan.data.scored
+        self.shape = cache(lambda name: Shape.of(_skeleton(load_config(name), name in writers)))
         self.rates = cache(
-            lambda name: probe(load_config(name), self.tokenizer, plan.data.scored) if probing else _USUAL
+            lambda name: probe(load_config(name), name in writers, self.tokenizer, some) if probing else _USUAL
         )
 
     def _work(self, work: Work, facts: Mapping[str, Any]) -> Cost:

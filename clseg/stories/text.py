@@ -36,7 +36,7 @@ _SPEAKER_FOLLOWS = re.compile(
 
 def split_sentences(text: str) -> list[str]:
     """Split English text into sentences, keeping every character but the white space between them."""
-    plain = _SPEAKER_FOLLOWS.sub(",", _PLAIN_STOP.sub(lambda found: found[0][:-1] + "!", text))
+    plain = _PLAIN_STOP.sub(lambda found: found[0][:-1] + "!", _SPEAKER_FOLLOWS.sub(",", text))
     starts = [piece["start_index"] for piece in sentencex.get_sentence_boundaries("en", plain)]
     cuts = [0, *(start for start in starts if start and any(map(str.isspace, text[start - 1 : start + 1]))), len(text)]
     return [sentence for start, end in pairwise(cuts) if (sentence := text[start:end].strip())]
