@@ -126,7 +126,7 @@ class Optimising:
     lora_rank: int = _setting(
         0, "Train LoRA adapters of this rank and merge them; 0 trains every weight.", tunable=True
     )
-    bf16: bool = _setting(True, "Train under bfloat16 autocast on a GPU. A CPU always uses float32.")
+    bf16: bool = _setting(True, "Train, score and decode in bfloat16, on a GPU or CPU that has instructions for it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +202,7 @@ class DecodingSettings(Writing):
 class TrainingMachine:
     """The options of training that only decide how it is computed."""
 
-    micro_tokens: int = _setting(0, "Tokens in one forward pass; 0 means 2,048 on a CPU and 8,192 on a GPU.")
+    micro_tokens: int = _setting(0, "Tokens in one forward pass; 0 means 768 on a CPU and 8,192 on a GPU.")
     gradient_checkpointing: bool = _setting(False, "Recompute activations to save memory.")
     checkpoint_seconds: float = _setting(300.0, "The time between training checkpoints.")
     report_to: tuple[str, ...] = _setting(
@@ -324,3 +324,4 @@ class Decoding(_Checked, DecodingMachine, Writing):
     """How to write endings."""
 
     seed: int = 0
+    bf16: bool = Optimising.bf16

@@ -9,6 +9,7 @@ __all__ = ['RULES', 'RowCache', 'penalise', 'greedy', 'authors', 'nucleus', 'Rul
 import inspect
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -21,7 +22,8 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from ..basics import derive_seed, unknown
 from ..basics import progress as show_progress
-from .models import Model, end_tokens, evaluating, memory_advice, window, without_preferences
+from .kernels import last_feed_forward, only_at
+from .models import Model, end_tokens, evaluating, memory_advice, rounding, window, without_preferences
 from .scoring import can_pack, reach
 from .stopping import STOPS, openings, warn_of_long_endings
 from .tokens import Tokenizer, prompt_tokens
@@ -40,7 +42,8 @@ class _Layer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         new = (key_states, value_states)
         if not self.used:
-            self.space = [states.new_empty(*states.shape[:2], self.length, states.shape[3]) for states in new]
+            dtype = torch.float32 if key_states.is_cpu and torch.is_autocast_enabled("cpu") else value_states.dtype
+            self.space = [each.new_empty(*each.shape[:2], self.length, each.shape[3], dtype=dtype) for each in new]
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
         rows, start, self.used = len(key_states), self.used, self.used + key_states.shape[2]
         for space, states in zip(self.space, new, strict=True):
@@ -149,7 +152,9 @@ def _next_logits(model: Model, new: Tensor, mask: Tensor, cache: RowCache) -> Te
     renamed = "cache" in inspect.signature(model.forward).parameters  # the argument's name varies by version
     options = {"cache" if renamed else "past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
-    return model(input_ids=new, position_ids=positions, attention_mask=mask, **options).logits[:, -1].float()
+    last = (torch.arange(new.shape[1]) == new.shape[1] - 1).expand(new.shape)
+    with only_at(model, last_feed_forward(model), last) if new.shape[1] > 1 else nullcontext():
+        return model(input_ids=new, position_ids=positions, attention_mask=mask, **options).logits[:, -1].float()
 
 
 def _read_prompts(model: Model, prompts: list[list[int]], length: int) -> tuple[Tensor, RowCache]:
@@ -230,7 +235,7 @@ def write_endings(
     size = max(1, size // (1 if rule.function else config.beams)) if ordinary else 1
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     endings: dict[int, str] = {}
-    with evaluating(model), memory_advice("decode_batch"):
+    with rounding(config.bf16), evaluating(model), memory_advice("decode_batch"):
         for start in show_progress(range(0, len(order), size), "writing" * progress, "batches"):
             batch = order[start : start + size]
             dice = [random.Random(derive_seed(config.seed, stories[index].id)) for index in batch]

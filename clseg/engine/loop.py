@@ -21,6 +21,7 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
 from ..basics import InputError, derive_seed, digest, notice, progress
+from .kernels import without_cudnn
 from .models import Model, memory_advice, precision
 from .packing import micro_batches, token_budget
 from .records import Log, Weights, load_checkpoint, save_checkpoint, tracking, trainable
@@ -91,7 +92,7 @@ class Stepper:
         totals: dict[str, Tensor] = {}
         for done, (number, part, weight) in enumerate(mine, 1):
             torch.manual_seed(derive_seed(self.config.seed, "dropout", step, number))
-            with nullcontext() if done == len(mine) else self.accelerator.no_sync(self.forward):
+            with nullcontext() if done == len(mine) else self.accelerator.no_sync(self.forward), without_cudnn():
                 with precision(self.model, self.config.bf16):
                     terms = {name: weight * term.sum() for name, term in self.forward(part.__iter__).items()}
                 (world * torch.stack(list(terms.values())).sum()).backward()  # the exchange divides by `world`

@@ -4,16 +4,19 @@
 
 # %% auto #0
 __all__ = ['Model', 'processes', 'keep_freed_memory', 'fuse_gelu', 'load_model', 'load_classifier', 'load_encoder', 'end_tokens',
-           'without_preferences', 'save_model', 'window', 'precision', 'evaluating', 'memory_advice', 'classify',
-           'contradiction_label', 'contradicts', 'embed']
+           'without_preferences', 'save_model', 'window', 'has_bfloat16', 'precision', 'centre_of', 'rounding',
+           'evaluating', 'memory_advice', 'classify', 'contradiction_label', 'contradicts', 'embed']
 
 # %% ../../nbs/5_engine/03_models.ipynb #33bd6c0d
 import ctypes
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -23,7 +26,8 @@ from torch import Tensor
 from transformers.activations import NewGELUActivation
 
 from ..basics import InputError, progress
-from .matmul import fast_products
+from .kernels import fast_kernels, is_wide
+from .matmul import cpu_has_bfloat16
 from .origins import load_tokenizer, load_weights, only_tokens
 from .tokens import Tokenizer, as_chat, closing_token
 
@@ -121,10 +125,54 @@ def window(model: Model) -> int:
     return getattr(model.config, "max_position_embeddings", None) or 2048
 
 
+def has_bfloat16(model: Model) -> bool:
+    """Whether bfloat16 is the faster way to run this model where it is."""
+    if model.device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return model.device.type == "cpu" and cpu_has_bfloat16() and is_wide(model)
+
+
 def precision(model: Model, bf16: bool) -> torch.autocast:
-    """bfloat16 autocast where it is asked for and the model is on a GPU that has it."""
-    usable = bf16 and model.device.type == "cuda" and torch.cuda.is_bf16_supported()
-    return torch.autocast(model.device.type, torch.bfloat16, enabled=usable)
+    """bfloat16 autocast, where it is asked for and pays."""
+    device = "cuda" if model.device.type == "cuda" else "cpu"
+    return torch.autocast(device, torch.bfloat16, enabled=bf16 and has_bfloat16(model))
+
+# %% ../../nbs/5_engine/03_models.ipynb #a1ceedda
+def centre_of(weight: Tensor) -> Tensor:
+    """About the mean of the output weights. Any vector near it would do."""
+    return weight.detach()[:: 1 + len(weight) // 1024].mean(0)
+
+
+@contextmanager
+def _centred_head(model: Model) -> Iterator[None]:
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or "forward" in vars(head):
+        yield
+        return
+    centre = centre_of(head.weight)
+    rounded = cache(lambda: torch.nn.Parameter((head.weight - centre).bfloat16(), requires_grad=False))
+
+    def forward(hidden: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(model.device.type):
+            return torch.nn.Linear.forward(head, hidden)
+        logits = torch.nn.functional.linear(hidden, rounded()).float().add_((hidden * centre).sum(-1, keepdim=True))
+        return logits if head.bias is None else logits + head.bias
+
+    with patch.object(head, "forward", forward):
+        yield
+
+# %% ../../nbs/5_engine/03_models.ipynb #12e5989b
+_rounding = ContextVar("rounding", default=False)
+
+
+@contextmanager
+def rounding(bf16: bool) -> Iterator[None]:
+    """Within this context, `evaluating` may use bfloat16, or may not."""
+    token = _rounding.set(bf16)
+    try:
+        yield
+    finally:
+        _rounding.reset(token)
 
 # %% ../../nbs/5_engine/03_models.ipynb #720e4ce6
 @contextmanager
@@ -133,7 +181,10 @@ def evaluating(model: Model) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), fast_products(model):
+        with torch.no_grad(), fast_kernels(model), ExitStack() as undo:
+            if _rounding.get() and model.dtype == torch.float32 and has_bfloat16(model):
+                undo.enter_context(precision(model, True))
+                undo.enter_context(_centred_head(model))
             yield
     finally:
         for module, mode in modes:
@@ -203,5 +254,5 @@ def contradicts(
 # %% ../../nbs/5_engine/03_models.ipynb #66382be0
 def embed(model: Model, tokenizer: Tokenizer, texts: Sequence[str], name: str = "") -> Tensor:
     """A unit vector for each text: the direction of the mean of its tokens' last hidden states."""
-    sums = _read(model, tokenizer, texts, None, name, lambda out, mask: (out[0] * mask[..., None]).sum(1))
+    sums = _read(model, tokenizer, texts, None, name, lambda out, mask: (out[0].float() * mask[..., None]).sum(1))
     return torch.nn.functional.normalize(sums)

@@ -127,7 +127,7 @@ T = TypeVar("T", bound=Sized)
 
 def token_budget(model: Model, micro_tokens: int) -> int:
     """Tokens in one forward pass: the setting, or at 0 a size that suits the device."""
-    return micro_tokens or (8192 if model.device.type == "cuda" else 2048)
+    return micro_tokens or (8192 if model.device.type == "cuda" else 768)
 
 
 def even_parts(sizes: Sequence[int], budget: int, at_least: int = 1) -> list[list[int]]:

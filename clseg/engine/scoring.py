@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,8 +21,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..basics import progress
-from .matmul import fast_products, product
-from .models import Model, evaluating, memory_advice, window
+from .kernels import fast_kernels, last_feed_forward, only_at
+from .matmul import product
+from .models import Model, centre_of, evaluating, memory_advice, rounding, window
 from clseg.engine.packing import (
     Encoded,
     Packed,
@@ -53,26 +55,42 @@ def plain_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
     return torch.cat(pieces)
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #2ceb3879
+def _like(hidden: Tensor, weight: Tensor, centre: Tensor | None) -> Tensor:
+    return weight if centre is None else (weight - centre).to(hidden.dtype)
+
+
 class OutputLayer(torch.autograd.Function):
     """`log_odds(hidden @ weight.T, targets)` in one vocabulary-sized buffer, where autograd would take five."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        others = product(weight, hidden.T).float()  # [vocabulary, tokens]: on a CPU the faster way round
-        target_logits = others.gather(0, targets[None])[0]
-        largest = others.scatter_(0, targets[None], -torch.inf).amax(0)
-        total = others.sub_(largest).exp_().sum(0)
-        ctx.save_for_backward(hidden, weight, targets, others.to(weight.dtype), total)
+        size, others = 2048 if weight.is_cpu else len(weight), hidden.new_empty(len(weight), len(hidden))
+        ctx.parts = [slice(start, start + size) for start in range(0, len(weight), size)]
+        ctx.centre = None if hidden.dtype == weight.dtype else centre_of(weight)
+        for part in ctx.parts:  # [vocabulary, tokens]: on a CPU the faster way round
+            others[part] = product(_like(hidden, weight[part], ctx.centre), hidden.T)
+        target_logits = others.gather(0, targets[None])[0].float()
+        others.scatter_(0, targets[None], -torch.inf)
+        largest = torch.stack([others[part].float().amax(0) for part in ctx.parts]).amax(0)
+        total = torch.zeros_like(largest)
+        for part in ctx.parts:
+            others[part] = chances = others[part].float().sub_(largest).exp_()
+            total += chances.sum(0)
+        ctx.save_for_backward(hidden, weight, targets, others, total)
         return target_logits - largest - total.log()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, targets, others, total = ctx.saved_tensors
-        grad, total = grads[0][:, None], total[:, None]
-        grad_hidden = (grad * (weight[targets] - product(others.T, weight) / total)).to(hidden.dtype)
+        grad, total, expected = grads[0][:, None], total[:, None], torch.zeros_like(hidden, dtype=torch.float32)
+        for part in ctx.parts:
+            expected += product(others[part].T, _like(hidden, weight[part], ctx.centre))
+        grad_hidden = (grad * (_like(hidden, weight[targets], ctx.centre) - expected / total)).to(hidden.dtype)
         if not ctx.needs_input_grad[1]:
             return grad_hidden, None, None
-        grad_weight = product(others, (-grad / total * hidden).to(weight.dtype))
+        grad_weight, scaled = torch.empty_like(weight), (-grad / total * hidden).to(hidden.dtype)
+        for part in ctx.parts:
+            grad_weight[part] = product(others[part], scaled)
         return grad_hidden, grad_weight.index_add_(0, targets, (grad * hidden).to(weight.dtype)), None
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #f60466ba
@@ -92,7 +110,7 @@ def has_plain_head(model: Model) -> bool:
 
     if model not in _plain_heads:
         probe = {"input_ids": to_device([[5, 9]], model.device), "use_cache": False}
-        with evaluating(model), head.register_forward_hook(enlarge):
+        with rounding(False), evaluating(model), head.register_forward_hook(enlarge):
             untouched = bool((model(**probe).logits == 1000).all())
             _plain_heads[model] = untouched and torch.equal(seen["hidden"], _body(model)(**probe)[0])
     return _plain_heads[model]
@@ -113,7 +131,7 @@ def _through_own_head(model: Model, packed: Packed, dtype: torch.dtype) -> Tenso
     def select(head: Any, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0].flatten(0, 1).index_select(0, packed.predictors)[None]
 
-    with model.get_output_embeddings().register_forward_pre_hook(select), fast_products(model):
+    with model.get_output_embeddings().register_forward_pre_hook(select), fast_kernels(model):
         return log_odds(model(**_inputs(packed, dtype)).logits[0], packed.targets)
 
 
@@ -122,18 +140,19 @@ def packed_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
     packed = pack(stories, model.device)
     if not has_plain_head(model):
         return _through_own_head(model, packed, model.dtype)
-    with fast_products(model):
+    head, table, device = model.get_output_embeddings(), model.get_input_embeddings(), model.device.type
+    read = torch.zeros_like(packed.input_ids, dtype=torch.bool)
+    read.view(-1).index_fill_(0, packed.predictors, True)
+    with fast_kernels(model), only_at(model, last_feed_forward(model), read), ExitStack() as undo:
+        if device == "cpu" and type(table) is torch.nn.Embedding and table.weight is head.weight:
+            # The few rows of a tied table's gradient are added to the output layer's, with no second table of zeros.
+            undo.enter_context(patch.object(table, "sparse", True))
         output = _body(model)(**_inputs(packed, model.dtype))
     hidden = output.last_hidden_state.flatten(0, 1).index_select(0, packed.predictors)
-    head, device = model.get_output_embeddings(), model.device.type
-    # Logits near -100 keep no decimals in bfloat16. Moving all of a token's logits together changes no
-    # probability, so centre the weights before rounding them.
-    weight = head.weight
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        hidden, weight = hidden.to(dtype), (weight - weight.detach().mean(0)).to(dtype)
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return OutputLayer.apply(hidden, head.weight, packed.targets)
     with torch.autocast(device, enabled=False):
-        return OutputLayer.apply(hidden, weight, packed.targets)
+        return OutputLayer.apply(hidden.to(torch.get_autocast_dtype(device)), head.weight, packed.targets)
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #f4777e04
 @contextmanager
@@ -184,7 +203,7 @@ _verdicts: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 def can_pack(model: Model) -> bool:
     """Whether packed rows give this model's true scores. It is tried once, on a probe, and remembered."""
     if model not in _verdicts:
-        with evaluating(model), _in_float32(model):
+        with rounding(False), evaluating(model), _in_float32(model):
             try:
                 _verdicts[model] = _passes_probe(model)
             except torch.OutOfMemoryError:

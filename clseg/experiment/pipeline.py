@@ -28,6 +28,7 @@ from clseg.engine.models import (
     load_encoder,
     load_model,
     processes,
+    rounding,
 )
 from ..engine.origins import NotFetched, load_config, refresh, revision
 from ..engine.records import Log, check_trackers
@@ -167,7 +168,7 @@ class Pipeline:
             if not self.store.has(stage):
                 notice(f"== {stage.name}{announce(stage)}")
             make = partial(make_with_workers, self.plan, stage) if spread and stage.spread else stage.make
-            with downloads(self.settings.download):
+            with downloads(self.settings.download), rounding(self.settings.bf16):
                 self.store.build(stage, make)
 
 # %% ../../nbs/3_experiments/11_pipeline.ipynb #67b9119b
@@ -183,7 +184,7 @@ def work(job_file: str) -> None:
         catalogue, data = load_catalogue(settings.plugin, bytes.fromhex(job["plugin"])), Data(settings)
         data.restore(job["data"])
         plan = Plan(settings, data, Store(settings.cache_dir), catalogue, job["revisions"])
-        with downloads(settings.download):
+        with downloads(settings.download), rounding(settings.bf16):
             Pipeline(settings, plan).stages[job["key"]].make(folder)
         state.wait_for_everyone()
         state.destroy_process_group()

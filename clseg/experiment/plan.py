@@ -137,6 +137,8 @@ class Plan:
         if any(map(self.has_conventions, named.values())):
             # A result made from other tokens must not be reused.
             facts["tokens"] = "of a chat" if any(map(self.is_chat, named.values())) else "of the whole text"
+        if not self.settings.bf16 and (named or any(stage.kind == "model" for stage in inputs.values())):
+            facts["bf16"] = False
         model = ("model/config.json", "model/*.safetensors", "model/tokenizer.json", "model/tokenizer_config.json")
         return Stage(name, kind, facts, make, inputs, leaves=("result.json", *model * (kind == "model")), **details)
 
@@ -156,7 +158,8 @@ class Plan:
     def writer(self, source: Source, folder: Path, decoding: Mapping[str, Any]) -> Writer:
         """A model as a function from stories to endings, which keeps its progress in `folder`."""
         name, load = f"writing with {getattr(source, 'subject', 'pt')}", cache(partial(self.load, source))
-        config = Decoding(**{k: v for k, v in decoding.items() if k != "rule"}, **self.settings.of(DecodingMachine))
+        options = {k: v for k, v in decoding.items() if k != "rule"} | self.settings.of(DecodingMachine)
+        config = Decoding(**options, bf16=self.settings.bf16)
         return partial(
             write_in_shards, lambda some: write_endings(*load(), some, config, self.rule(config.decoding)), folder, name
         )

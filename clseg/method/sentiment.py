@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
+from ..engine.kernels import without_padding
 from ..engine.loop import fit
 from ..engine.models import Model, classify, window
 from ..engine.packing import to_device
@@ -58,7 +59,8 @@ def train_sentiment(
 
     def loss(model: Model, batch: Sequence[_Sentence]) -> dict[str, Tensor]:
         padded = tokenizer.pad({"input_ids": [sentence.tokens for sentence in batch]}, return_tensors="pt")
-        logits = model(**{key: to_device(value, model.device) for key, value in padded.items()}).logits
+        with without_padding(model, padded["attention_mask"]):
+            logits = model(**{key: to_device(value, model.device) for key, value in padded.items()}).logits
         labels = to_device([sentence.label for sentence in batch], model.device)
         return {"likelihood": torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")}
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..basics import InputError
 from ..engine.decoding import RULES, write_endings
 from ..engine.loop import Loss, fit
-from ..engine.models import Model, window
+from ..engine.models import Model, rounding, window
 from ..engine.packing import Encoded, encode, to_device
 from ..engine.records import Log
 from ..engine.scoring import Scores, log_likelihoods, score_endings
@@ -118,7 +118,9 @@ def _validator(
     def validate() -> dict[str, Any]:
         rows = log_likelihoods(model, tokenizer, stories[:32], micro_tokens=config.micro_tokens)
         kinds = {"log p/gold": [row[0] for row in rows], "log p/negatives": [fmean(row[1:]) for row in rows if row[1:]]}
-        samples = write_endings(model, tokenizer, validation[:3], Decoding(stop=stop), RULES["greedy"])
+        samples = write_endings(
+            model, tokenizer, validation[:3], Decoding(stop=stop, bf16=config.bf16), RULES["greedy"]
+        )
         found = validation_scores(model, tokenizer, validation, config.micro_tokens)
         found["validation/endings"] = [f"{s.prompt} → {text}" for s, text in zip(validation, samples, strict=False)]
         return found | {name: fmean(values) for name, values in kinds.items() if values}
@@ -163,11 +165,13 @@ def train(
     validation = as_stories(validation)
     validate = _validator(model, tokenizer, stories, validation, config, stop)
     if row.needs_reference and reference is None:
-        reference = log_likelihoods(model, tokenizer, stories, "reference", config.micro_tokens, summed=True)
+        with rounding(config.bf16):
+            reference = log_likelihoods(model, tokenizer, stories, "reference", config.micro_tokens, summed=True)
     if reference is not None:
         if [*map(len, reference)] != [len(story.endings) for story in encoded]:
             raise InputError("reference needs one score for each story's gold ending and for each of its negatives")
         examples = [Referenced(**vars(story), reference=own) for story, own in zip(encoded, reference, strict=True)]
     loss, path = story_loss(row.function, alpha), Path(checkpoint) if checkpoint else None
-    with without_dropout(model) if row.needs_reference else nullcontext():  # the reference was scored without it
+    # The reference was scored without dropout.
+    with without_dropout(model) if row.needs_reference else nullcontext(), rounding(config.bf16):
         return fit(model, examples, loss, config, path, name, [*about, *([validation] if validation else [])], validate)
