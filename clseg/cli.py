@@ -160,9 +160,14 @@ def _cache(args: argparse.Namespace) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
-    from clseg.bench.contests import as_text, bench
+    from clseg.bench.contests import as_text, bench, read_corpus
 
-    result = bench(args.model, args.stories, args.batch, args.repeats, args.random_weights, args.only)
+    if args.whole_run is not None:
+        from clseg.bench.whole import whole_run
+
+        _print([whole_run(read_corpus(args.stories), args.whole_run)], 1)
+        return
+    result = bench(args.model, args.stories, args.batch, args.repeats, args.random_weights, args.only, args.cloze)
     print(json.dumps(result, indent=1) if args.json else as_text(result))
 
 # %% ../nbs/6_appendix/17_cli.ipynb #e7fc01de
@@ -209,8 +214,24 @@ def _add_bench(commands: Any) -> None:
     bench.add_argument("--stories", default="", help="a story file (default: the model-written sample)")
     bench.add_argument("--batch", type=int, default=16, help="stories in a timed step (default: 16)")
     bench.add_argument("--repeats", type=int, default=3)
-    bench.add_argument("--only", nargs="+", choices=["train", "memory", "dpo", "decode", "scaling"])
-    bench.add_argument("--random-weights", action="store_true", help="a random gpt2-medium, which needs no network")
+    bench.add_argument("--only", nargs="+", choices=["train", "memory", "dpo", "decode", "rounding", "scaling"])
+    bench.add_argument("--cloze", default="", help="the Story Cloze file of `rounding` (default: the sample)")
+    bench.add_argument(
+        "--random-weights",
+        nargs="?",
+        const="medium",
+        default="",
+        choices=["medium", "toy"],
+        help="a random GPT-2, which needs no network",
+    )
+    bench.add_argument(
+        "--whole-run",
+        nargs="?",
+        type=int,
+        const=78_530,
+        metavar="N",
+        help="time all but the models in a paper run on N stories",
+    )
     bench.add_argument("--json", action="store_true")
 
 # %% ../nbs/6_appendix/17_cli.ipynb #9e4d3486

@@ -54,6 +54,7 @@ class Experiment:
             claim(self.out, self.pipeline)
             name = "run-" + digest(str(self.out.resolve()))[:20]
             held.enter_context(in_use(self.pipeline.store, name, list(self.pipeline.stages)))
+            held.callback(self.pipeline.close)
             self._held = held.pop_all()
         keep_freed_memory()
 

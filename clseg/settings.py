@@ -215,7 +215,9 @@ class TrainingMachine:
 class DecodingMachine:
     """The same for decoding."""
 
-    decode_batch: int = _setting(0, "Stories decoded at once; 0 means up to 128 on a CPU and 1,024 on a GPU.")
+    decode_batch: int = _setting(
+        0, "Stories decoded at once; 0 means up to 128 on a CPU, and on a GPU what fits, up to 1,024."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,7 +225,7 @@ class MachineSettings(DecodingMachine, TrainingMachine):
     """Machine (changing one of these recomputes nothing)"""
 
     cache_dir: str = _setting("~/.cache/clseg", "Where finished stages are kept.")
-    processes: int = _setting(1, "Spread training and negative sampling over this many GPUs or CPU processes.", above=0)
+    processes: int = _setting(1, "Spread the run over this many GPUs or CPU processes.", above=0)
     launcher: str = _setting("", "The command that starts the workers, in place of `accelerate launch`.")
 
 # %% ../nbs/3_experiments/01_settings.ipynb #751b489b

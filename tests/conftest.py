@@ -2,12 +2,12 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from hypothesis import settings as hypothesis_settings
 
 import clseg
 from clseg.bench.contests import random_gpt2
@@ -18,8 +18,11 @@ SAMPLE = ROOT / "data" / "sample"
 NLI = ["contradiction", "entailment"]
 CLSEG = str(Path(sys.executable).with_name("clseg"))
 
-hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-hypothesis_settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the GPU checks run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -161,11 +161,18 @@ def test_study_and_cache_commands(whole, tmp_path, capsys):
 def test_the_benchmark_runs_every_part(tiny_models, capsys):
     options = ["--model", tiny_models / "gpt2", "--batch", "1", "--repeats", "2", "--json"]
     rows = json.loads(printed(capsys, "bench", *options))["rows"]
-    assert len(rows) == 10 and all(row["ratio"] > 0 for row in rows)
-    assert {"the authors' way", "plain transformers", "TRL's DPOTrainer"} <= {row["rival"] for row in rows}
+    assert len(rows) == 11 and all(row["ratio"] > 0 for row in rows)
+    assert {"the authors' way", "plain transformers", "TRL's DPOTrainer"} <= {
+        row["rival"].split(",")[0] for row in rows
+    }
+
+
+def test_the_whole_run_benchmark_tells_the_models_from_the_rest(capsys):
+    result = json.loads(printed(capsys, "bench", "--whole-run", 100))
+    assert min(result["seconds"].values()) > 0 and "report.page" in result["of the rest"]
 
 
 def test_import_and_help_do_not_load_torch():
-    program = "import sys, clseg; from clseg.experiment.cli import parser; parser().format_help()"
+    program = "import sys, clseg; from clseg.cli import parser; parser().format_help()"
     loaded = subprocess.check_output([sys.executable, "-c", program + "; print(*sys.modules)"], text=True).split()
     assert "clseg" in loaded and not {"torch", "transformers"} & set(loaded)

@@ -8,10 +8,11 @@ import torch
 from conftest import breaking_objective
 
 import clseg
-from clseg.bench.contests import random_gpt2
+from clseg.bench.contests import SHAPES, random_gpt2, read_corpus
 from clseg.engine.loop import Stepper
+from clseg.engine.models import rounding
 from clseg.engine.packing import encode
-from clseg.engine.scoring import score_endings
+from clseg.engine.scoring import log_likelihoods, score_endings
 from clseg.method.scl import unlikelihood
 from clseg.method.training import story_loss
 from clseg.settings import Training
@@ -20,8 +21,9 @@ GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(scope="module")
-def medium(stories):
-    model, tokenizer = random_gpt2(stories, **({} if GPU else {"n_embd": 8, "n_layer": 1, "n_head": 2}))
+def medium():
+    stories = read_corpus("")
+    model, tokenizer = random_gpt2(stories, **SHAPES["medium" if GPU else "toy"])
     return (
         model,
         tokenizer,
@@ -61,3 +63,31 @@ def test_a_step_never_waits_for_the_gpu(medium):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert terms["likelihood"].dtype == torch.float32 and terms["likelihood"].isfinite()
+
+
+def test_gradients_are_numbers_at_every_width(medium):
+    model, tokenizer, stories = medium
+    stepper = Stepper(copy.deepcopy(model).train(), story_loss(unlikelihood, 1.0), Training())
+    (story,) = encode(tokenizer, stories[:1], 1024)
+    for extra in range(130 if GPU else 3):
+        stepper([replace(story, context=story.context + [5] * extra)] * 2, extra, 1e-6)
+    assert all(weight.isfinite().all() for weight in stepper.weights)
+
+
+def test_scores_in_bfloat16_are_near_those_in_float32(medium):
+    with rounding(True):
+        rounded = log_likelihoods(*medium)
+    torch.testing.assert_close(rounded, log_likelihoods(*medium), atol=0.05, rtol=0)
+
+
+def test_batches_shrink_when_memory_runs_out(medium):
+    model, tokenizer, stories = medium
+    options = {"stop": "eos", "max_new_tokens": 4, "bf16": False}
+
+    def refuse(layer, inputs):
+        if len(inputs[0]) > 1 and inputs[0].shape[1] > 20:
+            raise torch.OutOfMemoryError
+
+    expected = clseg.generate(model, tokenizer, stories[:2], **options)
+    with model.get_input_embeddings().register_forward_pre_hook(refuse):
+        assert clseg.generate(model, tokenizer, stories[:2], **options) == expected

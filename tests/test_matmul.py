@@ -12,7 +12,7 @@ from clseg.settings import Training
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
-SIZE = {"vocab_size": 5000, "hidden_size": 128, "num_hidden_layers": 2, "bos_token_id": 1, "eos_token_id": 2}
+SIZE = {"vocab_size": 5000, "hidden_size": 256, "num_hidden_layers": 2, "bos_token_id": 1, "eos_token_id": 2}
 CONFIGS = {
     "gpt2": transformers.GPT2Config(**SIZE, n_head=2),
     "llama": transformers.LlamaConfig(**SIZE, num_attention_heads=2, intermediate_size=256),

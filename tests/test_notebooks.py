@@ -6,14 +6,19 @@ import sys
 from pathlib import Path
 
 import nbformat
+import pytest
 from conftest import ROOT
 
 import clseg
 from clseg.settings import SETTINGS
 
 
-def test_every_notebook_runs():
-    command = [Path(sys.executable).with_name("nbdev-test"), "--n-workers", "0"]
+@pytest.mark.parametrize(
+    "part",
+    [path.name for path in sorted((ROOT / "nbs").glob("*/")) if not (path / ".notest").exists()] + ["index.ipynb"],
+)
+def test_every_notebook_runs(part):
+    command = [Path(sys.executable).with_name("nbdev-test"), f"nbs/{part}", "--n-workers", "0"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "Success" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
 

@@ -81,17 +81,29 @@ def test_two_runs_share_a_cache(quick, tmp_path):
 def test_two_processes_give_what_one_does(quick, tmp_path):
     # 41 stories in batches of 8 leave one story for two processes, and three shards of negatives.
     quick |= {"systems": "so", "max_train": 41, "micro_tokens": 200, "negative_decoding": "nucleus"}
-    results = []
+    results, scores = [], []
     for processes in 1, 2:
         changes = {"processes": processes, "cache_dir": tmp_path / str(processes)}
         pipeline = Pipeline(load_settings("sample", **quick | changes))
         plan, so = pipeline.plan, pipeline.models[0]
         pipeline.build([so])
+        before = {child.pid for child in psutil.Process().children(recursive=True)}
+        measures = [
+            stage for arm in pipeline.arms if arm.system == "pt" for stage in (arm.endings, *arm.measures.values())
+        ]
+        pipeline.build(measures)
+        workers = [child for child in psutil.Process().children(recursive=True) if "worker.py" in str(child.cmdline())]
+        assert len(workers) == (3 if processes == 2 else 0) and {child.pid for child in workers} <= before
+        pipeline.close()
+        wait_until(lambda workers=workers: all(map(gone, workers)), "the workers to end")
+        scores.append([plan.result(stage) for stage in measures])
         weights = load_file(f"{plan.path(so)}/model.safetensors")
         # A key's bias has no true gradient, and Adam blows its rounding noise up to a full step.
         weights = {name: weight for name, weight in weights.items() if not name.endswith("c_attn.bias")}
         results.append((plan.result(pipeline.negatives["so"]), plan.result(so), weights))
     (negatives, log, weights), (spread_negatives, spread_log, spread_weights) = results
+    for one, two in zip(*scores, strict=True):
+        assert two == ({k: pytest.approx(v, 1e-4) for k, v in one.items()} if "gold_loss" in one else one)
     assert spread_negatives == negatives and len({row.id for row in negatives}) == len(negatives) == 41
     assert spread_log == [pytest.approx(step, rel=1e-4) for step in log]
     torch.testing.assert_close(spread_weights, weights, atol=2e-5, rtol=0)

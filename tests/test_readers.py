@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clseg
-from clseg.report.exhibits import tables
+from clseg.stories import tables
 from clseg.stories.corpora import HeldOut, read_sst2, read_timetravel
 from clseg.stories.readers import read_cloze, read_split
 from clseg.stories.text import split_sentences

@@ -11,7 +11,7 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
@@ -21,9 +21,18 @@ from transformers import GenerationConfig
 from transformers.cache_utils import Cache, DynamicLayer
 
 from ..basics import derive_seed, unknown
-from ..basics import progress as show_progress
 from .kernels import last_feed_forward, only_at
-from .models import Model, end_tokens, evaluating, memory_advice, rounding, window, without_preferences
+from clseg.engine.models import (
+    Model,
+    end_tokens,
+    evaluating,
+    in_batches,
+    memory_advice,
+    rounding,
+    rows_that_fit,
+    window,
+    without_preferences,
+)
 from .scoring import can_pack, reach
 from .stopping import STOPS, openings, warn_of_long_endings
 from .tokens import Tokenizer, prompt_tokens
@@ -157,6 +166,10 @@ def _next_logits(model: Model, new: Tensor, mask: Tensor, cache: RowCache) -> Te
         return model(input_ids=new, position_ids=positions, attention_mask=mask, **options).logits[:, -1].float()
 
 
+def _next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding, rule: Callable[..., Tensor]) -> Tensor:
+    return torch.cat([seen, rule(logits, seen, draws, config)[:, None]], 1)
+
+
 def _read_prompts(model: Model, prompts: list[list[int]], length: int) -> tuple[Tensor, RowCache]:
     """Fill a cache. A CPU reads each distinct prompt once, among a few of like length, which need little padding."""
     cache = RowCache(length)
@@ -183,8 +196,8 @@ def _write(
     for step in range(config.max_new_tokens):
         if step:
             logits = _next_logits(model, seen[:, -1:], mask, cache)
-        logits = openings(tokenizer, logits.shape[1], logits.device, ends).constrain(logits, seen[:, width:])
-        seen = torch.cat([seen, rule(logits, seen, draws[rows, step], config)[:, None]], 1)
+        allowed = openings(tokenizer, logits.shape[1], logits.device, ends)
+        seen = _next_tokens(allowed.constrain(logits, seen[:, width:]), seen, draws[rows, step], config, rule)
         mask = torch.cat([mask, mask[:, -1:]], 1)
         read = _read(tokenizer, seen[:, width:], ends, config.stop)
         for index, (text, _) in zip(rows, read, strict=True):
@@ -223,6 +236,14 @@ def _write_with_transformers(
     return [text for text, _ in _read(tokenizer, written, ends, config.stop)]
 
 # %% ../../nbs/5_engine/09_decoding.ipynb #73c1409e
+def _batch_size(model: Model, length: int) -> int:
+    if model.device.type != "cuda":
+        return max(1, 128 * 128 // max(128, length))
+    shape = model.config.get_text_config()
+    cache_and_layer = length * shape.hidden_size * (2 * shape.num_hidden_layers + 24)
+    return rows_that_fit(model, 4 * (cache_and_layer + 8 * shape.vocab_size), 1024)
+
+
 def write_endings(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], config: Decoding, rule: Rule, progress: bool = False
 ) -> list[str]:
@@ -231,17 +252,19 @@ def write_endings(
     longest = max(map(len, prompts), default=0) + config.max_new_tokens
     ordinary = can_pack(model) and longest <= reach(model)
     write = _write if ordinary and rule.function else _write_with_transformers
-    size = config.decode_batch or max(1, (1024 if model.device.type == "cuda" else 128) * 128 // max(128, longest))
+    size = config.decode_batch or _batch_size(model, longest)
     size = max(1, size // (1 if rule.function else config.beams)) if ordinary else 1
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    endings: dict[int, str] = {}
+
+    def write_batch(batch: Sequence[int]) -> list[str]:
+        dice = [random.Random(derive_seed(config.seed, stories[index].id)) for index in batch if rule.samples]
+        draws = torch.tensor([[die.random() for _ in range(config.max_new_tokens)] for die in dice])
+        draws = draws if dice else torch.zeros(len(batch), config.max_new_tokens)
+        return write(model, tokenizer, [prompts[index] for index in batch], draws.to(model.device), config, rule)
+
     with rounding(config.bf16), evaluating(model), memory_advice("decode_batch"):
-        for start in show_progress(range(0, len(order), size), "writing" * progress, "batches"):
-            batch = order[start : start + size]
-            dice = [random.Random(derive_seed(config.seed, stories[index].id)) for index in batch]
-            draws = torch.tensor([[die.random() for _ in range(config.max_new_tokens)] for die in dice])
-            written = write(model, tokenizer, [prompts[index] for index in batch], draws.to(model.device), config, rule)
-            endings.update(zip(batch, written, strict=True))
+        written = in_batches(order, size, write_batch, "writing" * progress)
+        endings = dict(zip(order, chain.from_iterable(written), strict=True))
     return [endings[index] for index in range(len(prompts))]
 
 # %% ../../nbs/5_engine/09_decoding.ipynb #230f21b1

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
@@ -23,7 +24,7 @@ from torch.nn.functional import logsigmoid
 from ..basics import progress
 from .kernels import fast_kernels, last_feed_forward, only_at
 from .matmul import product
-from .models import Model, centre_of, evaluating, memory_advice, rounding, window
+from .models import Model, centre_of, evaluating, in_batches, memory_advice, rounding, window
 from clseg.engine.packing import (
     Encoded,
     Packed,
@@ -277,10 +278,13 @@ def log_likelihoods(
     sizes, budget = [len(story) for story in encoded], token_budget(model, micro_tokens)
     starts = range(0, len(sizes), 512)
     parts = [[start + n for n in part] for start in starts for part in even_parts(sizes[start : start + 512], budget)]
+
+    def score(part: Sequence[int]) -> list[list[float]]:
+        scores = score_endings(model, [encoded[index] for index in part])
+        return (scores.per_ending(scores.log_p) * (scores.mask.sum(-1) if summed else 1)).tolist()
+
     with evaluating(model), memory_advice("micro_tokens"):
         for part in progress(parts, name, "batches"):
-            scores = score_endings(model, [encoded[index] for index in part])
-            values = scores.per_ending(scores.log_p) * (scores.mask.sum(-1) if summed else 1)
-            for index, row in zip(part, values.tolist(), strict=True):
+            for index, row in zip(part, chain.from_iterable(in_batches(part, len(part), score)), strict=True):
                 found[index] = row[: len(encoded[index].endings)]
     return found

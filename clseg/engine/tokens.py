@@ -111,7 +111,10 @@ def story_tokens(
         lead = "" if adds_a_space and not prompt else prompt + " "
         if chat:
             prompt, lead = _rendered(tokenizer, story), _rendered(tokenizer, story, _REPLY).rpartition(_REPLY)[0]
-        texts += [prompt, *(lead + text.strip() for text in (story.ending, *story.negatives.values()))]
+        texts += [
+            prompt,
+            *(lead + (text.strip() if chat else text.lstrip()) for text in (story.ending, *story.negatives.values())),
+        ]
     start, tokens = [] if chat else start_tokens(tokenizer), iter(tokenize(tokenizer, texts, chat))
     for story in stories:
         context, *wholes = (next(tokens) for _ in range(2 + len(story.negatives)))

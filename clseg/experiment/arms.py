@@ -22,7 +22,7 @@ from ..evaluation.overlap import RECIPES, signature
 from .helpers import Call, Need, Offers, base, given, setting_offers
 from .plan import WRITING, Plan, Source, content, voices
 from .recipes import trained
-from .store import Stage, Work
+from .store import Role, Stage, Work
 from ..method.systems import COPIES, HARD, READY, Recipe, parameters_of
 from ..stories.story import Story
 
@@ -44,6 +44,7 @@ def endings(plan: Plan, name: str, model: Source, stories: list[Story], decoding
         facts,
         {"model": model},
         version=WRITING,
+        spread=True,
         work=[Work("write", model, stories)],
     )
 
@@ -116,7 +117,9 @@ def measured(plan: Plan, name: str, measure: str, stories: list[Story], written:
 
     own = {"measure": measure, "code": code, "needs": {key: need.facts for key, need in call.needs.items()}}
     kind, facts = ("measure", own) if code else (function.__name__, call.facts)
-    return plan.stage(title, kind, compute, facts, call.sources, version=call.version, work=call.work)
+    return plan.stage(
+        title, kind, compute, facts, call.sources, version=call.version, work=call.work, role=Role.MEASURE
+    )
 
 # %% ../../nbs/3_experiments/10_arms.ipynb #01eca299
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ from .plugins import load_catalogue
 from .presets import load_settings
 from .recipes import Negatives, chain_of
 from .store import Role, Stage, Store
-from .workers import end_with, make_with_workers
+from .workers import Workers, jobs
 from ..settings import Optimising, Settings, Training, Validating
 from ..stories.corpora import downloads
 from ..stories.readers import read_split
@@ -109,6 +109,7 @@ class Pipeline:
 
     def __init__(self, settings: Settings, plan: Plan | None = None) -> None:
         self.plan = plan or Plan.of(settings)
+        self._workers: Workers | None = None
         self.settings, self.data, self.store = settings, self.plan.data, self.plan.store
         with downloads(settings.download):
             self._describe(self.plan, settings)
@@ -163,33 +164,54 @@ class Pipeline:
 
     def build(self, stages: Iterable[Stage], announce: Callable[[Stage], str] = lambda stage: "") -> None:
         """Make whichever of these stages and their inputs the cache lacks. `announce` adds to each one's heading."""
-        spread = self.settings.processes > 1 or self.settings.launcher
-        for stage in in_order(stages).values():
+        spread, wanted = self.settings.processes > 1 or self.settings.launcher, [*in_order(stages).values()]
+        needed = {other.key for stage in wanted for other in stage.inputs.values()}
+        divided = [stage for stage in wanted if spread and stage.role is Role.MEASURE and stage.key not in needed]
+        for stage in (stage for stage in wanted if stage not in divided):
             if not self.store.has(stage):
                 notice(f"== {stage.name}{announce(stage)}")
-            make = partial(make_with_workers, self.plan, stage) if spread and stage.spread else stage.make
+            make = partial(self._with_workers, [stage]) if spread and stage.spread else stage.make
             with downloads(self.settings.download), rounding(self.settings.bf16):
                 self.store.build(stage, make)
+        if divided := [stage for stage in divided if not self.store.has(stage)]:
+            notice(f"== {len(divided)} measures{announce(divided[0])}")
+            self._with_workers(divided)
+
+    def _with_workers(self, stages: list[Stage], folder: Path | None = None) -> None:
+        self._workers = self._workers or Workers(self.plan)
+        try:
+            self._workers.make(stages, folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the workers, if there are any."""
+        if self._workers:
+            self._workers.close()
+        self._workers = None
 
 # %% ../../nbs/3_experiments/11_pipeline.ipynb #67b9119b
-def work(job_file: str) -> None:
-    """One worker's part in a stage that is spread over processes."""
-    job, folder = read_json(Path(job_file)), Path(job_file).parents[1]
-    if job["owner"]:
-        end_with(job["owner"])
+def work(folder_name: str) -> None:
+    """One worker's part in a run that is spread over processes."""
+    folder, state = Path(folder_name), processes()
+    run = read_json(folder / "run.json")
     keep_freed_memory()
     try:
-        state = processes()
-        settings = Settings.parsed(job["settings"])
-        catalogue, data = load_catalogue(settings.plugin, bytes.fromhex(job["plugin"])), Data(settings)
-        data.restore(job["data"])
-        plan = Plan(settings, data, Store(settings.cache_dir), catalogue, job["revisions"])
+        settings = Settings.parsed(run["settings"])
+        catalogue, data = load_catalogue(settings.plugin, bytes.fromhex(run["plugin"])), Data(settings)
+        data.restore(run["data"])
+        plan = Plan(settings, data, Store(settings.cache_dir), catalogue, run["revisions"])
         with downloads(settings.download), rounding(settings.bf16):
-            Pipeline(settings, plan).stages[job["key"]].make(folder)
-        state.wait_for_everyone()
-        state.destroy_process_group()
+            stages = Pipeline(settings, plan).stages
+            for job in jobs(folder):
+                if job["folder"]:
+                    stages[job["keys"][0]].make(Path(job["folder"]))
+                else:
+                    for key in job["keys"][state.process_index :: state.num_processes]:
+                        plan.store.build(stages[key], stages[key].make)
     except (InputError, FloatingPointError, OSError) as error:
-        write_json(folder / "resume" / "failure.json", str(error))
+        write_json(folder / "failure.json", str(error))
         raise SystemExit(1) from error
 
 # %% ../../nbs/3_experiments/11_pipeline.ipynb #240a74f8

@@ -128,7 +128,7 @@ class Plan:
 
         def make(folder: Path) -> None:
             result = compute(folder)
-            if processes().is_main_process:
+            if processes().is_main_process or not details.get("spread"):
                 write_json(folder / "result.json", result)
 
         inputs = {role: source for role, source in (sources or {}).items() if isinstance(source, Stage)}

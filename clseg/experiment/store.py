@@ -96,6 +96,7 @@ class Role(Enum):
     SYSTEM = auto()  # a model trained by a recipe
     TRIAL = auto()  # a model trained with one of the values that are being tuned
     VALIDATION = auto()  # of a trial
+    MEASURE = auto()
     OTHER = auto()
 
 
@@ -309,6 +310,9 @@ def prune(store: Store, days: float) -> list[Stored]:
         old = [e for e in entries(store) if (e.days >= days or e.state == "damaged") and e.path.name not in needed]
         for leftover in [*_ours(store, "trash/done-*"), *_ours(store, "trash/partial-*")]:
             shutil.rmtree(leftover, ignore_errors=True)
+        for jobs in _ours(store, "workers/run-*"):  # left by a run that was killed
+            with suppress(Timeout), FileLock(jobs / "alive", timeout=0):
+                shutil.rmtree(jobs, ignore_errors=True)
         for entry in old:
             store.discard(entry.path)
         return old

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['per_story', 'means', 'read_negatives', 'negative_quality', 'filter_counts', 'data_counts', 'tuning', 'metrics',
-           'hardware', 'manifest', 'claim', 'model_card', 'write_results']
+           'manifest', 'claim', 'model_card', 'write_results']
 
 # %% ../../nbs/4_reports/01_results.ipynb #58af52ad
 import json
@@ -18,9 +18,9 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..basics import FORMAT, InputError, plain_fields, write_json, write_jsonl, write_text
+from ..engine.models import hardware
 from ..evaluation.measures import MEASURES, PerStory, distinct, error_tags, inspect_negatives, overlap
 from ..evaluation.significance import compare, verdict
 from ..experiment.arms import Arm
@@ -152,13 +152,6 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
     }
 
 # %% ../../nbs/4_reports/01_results.ipynb #7ff16745
-def hardware() -> dict[str, Any]:
-    """What this machine computes with."""
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return {"system": platform.system(), "cpu": cpu, "threads": torch.get_num_threads(), "gpus": gpus}
-
-
 def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
     """All that is needed to tell how a run was made. Each stage's facts hold its data hashes and its seed."""
     settings, done = pipeline.settings, {k: s for k, s in pipeline.stages.items() if pipeline.store.has(s)}

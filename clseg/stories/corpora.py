@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub.constants
-import pooch
-import requests
 from filelock import FileLock
 from huggingface_hub import is_offline_mode
 
@@ -59,6 +57,9 @@ def blob_id(content: bytes) -> str:
 # %% ../../nbs/6_appendix/07_corpora.ipynb #ee9ec849
 def fetch(url: str, path: Path, remote: Remote, tries: int = 3, timeout: float = 30, pause: float = 1) -> None:
     """Download to `path`, which appears only once its checksum is right."""
+    import pooch
+    import requests
+
     make_folder(path.parent)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if path.exists():

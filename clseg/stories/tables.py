@@ -19,8 +19,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from charset_normalizer import from_bytes
-
 from ..basics import InputError, notice
 
 # %% ../../nbs/6_appendix/02_tables.ipynb #f79df0d2
@@ -93,6 +91,8 @@ def check_file(path: Path) -> None:
 
 def read_text(path: Path) -> str:
     """The file's text, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    from charset_normalizer import from_bytes
+
     check_file(path)
     encodings = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
     matches = from_bytes(path.read_bytes(), cp_isolation=encodings, preemptive_behaviour=False, threshold=1.0)

@@ -15,8 +15,6 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-import sentencex
-
 from ..basics import InputError, notice
 from .story import fingerprint
 from .tables import Row, check_cell, clean, is_chat
@@ -36,6 +34,8 @@ _SPEAKER_FOLLOWS = re.compile(
 
 def split_sentences(text: str) -> list[str]:
     """Split English text into sentences, keeping every character but the white space between them."""
+    import sentencex
+
     plain = _PLAIN_STOP.sub(lambda found: found[0][:-1] + "!", _SPEAKER_FOLLOWS.sub(",", text))
     starts = [piece["start_index"] for piece in sentencex.get_sentence_boundaries("en", plain)]
     cuts = [0, *(start for start in starts if start and any(map(str.isspace, text[start - 1 : start + 1]))), len(text)]
