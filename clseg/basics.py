@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,8 +79,13 @@ def progress(
 # %% ../nbs/6_appendix/01_basics.ipynb #d836b26a
 def plain_fields(value: Any) -> dict[str, Any]:
     """A dataclass's fields, less those marked `optional` that are empty. Adding such a field changes no hash."""
-    optional = {each.name for each in fields(value) if each.metadata.get("optional")} if is_dataclass(value) else set()
+    optional = _optional(type(value))  # type: ignore[arg-type]
     return {name: item for name, item in vars(value).items() if item or name not in optional}
+
+
+@cache
+def _optional(kind: type) -> set[str]:
+    return {each.name for each in fields(kind) if each.metadata.get("optional")} if is_dataclass(kind) else set()
 
 
 def digest(*parts: Any) -> str:
@@ -128,14 +134,15 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_bytes(text.encode())
 
 
-def write_json(path: Path, value: Any) -> None:
-    """Write one JSON value. Dataclasses become objects."""
-    write_text(path, json.dumps(value, ensure_ascii=False, indent=1, default=plain_fields) + "\n")
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    """Write one JSON value. Dataclasses become objects. With no indent it is several times as fast."""
+    write_text(path, json.dumps(value, ensure_ascii=False, indent=indent, default=plain_fields) + "\n")
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
     """Write one JSON value a line."""
-    write_text(path, "".join(json.dumps(row, ensure_ascii=False, default=plain_fields) + "\n" for row in rows))
+    encode = json.JSONEncoder(ensure_ascii=False, default=plain_fields).encode
+    write_text(path, "".join(encode(row) + "\n" for row in rows))
 
 # %% ../nbs/6_appendix/01_basics.ipynb #983b876e
 def read_json(path: Path) -> Any:

@@ -10,30 +10,34 @@ import os
 import re
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import nbformat
-import papermill
-from jupyter_client import AsyncKernelManager
-from jupyter_client.kernelspec import KernelSpec
-from nbclient.exceptions import DeadKernelError
-
-from .basics import InputError, digest, plain_fields, progress_style, write_jsonl, write_text
+from .basics import InputError, digest, notice, plain_fields, progress_style, write_jsonl, write_text
 from .experiment.presets import default_out, load_settings, shipped
+from .report.receipt import is_up_to_date, write_receipt
 from .report.runs import Run, earlier_run, publishing
 from .settings import Settings
+from .stories.corpora import locate
 from .stories.readers import TABLES, read_finished
 
 # %% ../nbs/3_experiments/14_launching.ipynb #8bc6fe2f
-class _ThisPython(AsyncKernelManager):
-    """Starts the kernel in the running interpreter, whatever other `python3` kernels are installed."""
+def _this_python() -> Any:
+    """What starts a kernel in the running interpreter, whatever other `python3` kernels are installed."""
+    from jupyter_client import AsyncKernelManager
+    from jupyter_client.kernelspec import KernelSpec
 
-    @property
-    def kernel_spec(self) -> KernelSpec:
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
-        return KernelSpec(argv=argv, language="python", display_name="clseg", env={"CLSEG_PROGRESS": progress_style()})
+    class Manager(AsyncKernelManager):
+        @property
+        def kernel_spec(self) -> KernelSpec:
+            argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+            return KernelSpec(
+                argv=argv, language="python", display_name="clseg", env={"CLSEG_PROGRESS": progress_style()}
+            )
+
+    return Manager(transport="tcp" if sys.platform == "win32" else "ipc", ip="127.0.0.1")
 
 
 # Failures that have a one-line cause, by the name that the kernel reports.
@@ -42,7 +46,10 @@ _EXPECTED = {error.__name__: error for error in _ERRORS if error.__module__ in {
 
 # %% ../nbs/3_experiments/14_launching.ipynb #e2e7cb1b
 def _execute(parameters: dict[str, Any], executed: Path) -> None:
-    manager = _ThisPython(transport="tcp" if sys.platform == "win32" else "ipc", ip="127.0.0.1")
+    import papermill  # it takes seconds, which a mistake or a finished run should not wait for
+    from nbclient.exceptions import DeadKernelError
+
+    manager = _this_python()
     if manager.transport == "ipc":
         manager.ip = str(executed.with_name("kernel"))
     options = {"progress_bar": False, "log_output": False, "stdout_file": sys.stderr, "stderr_file": sys.stderr}
@@ -51,6 +58,12 @@ def _execute(parameters: dict[str, Any], executed: Path) -> None:
     with ThreadPoolExecutor(1) as thread:
         try:
             thread.submit(papermill.execute_notebook, notebook, executed, parameters, km=manager, **options).result()
+        except papermill.PapermillExecutionError as error:
+            if error.ename in _EXPECTED:
+                raise _EXPECTED[error.ename](error.evalue) from None
+            raise
+        except DeadKernelError:
+            raise ChildProcessError("the run was killed, perhaps for lack of memory; lower micro_tokens") from None
         finally:
             kernel = getattr(manager.provisioner, "process", None)
             if kernel is not None:
@@ -61,6 +74,8 @@ def _execute(parameters: dict[str, Any], executed: Path) -> None:
 # %% ../nbs/3_experiments/14_launching.ipynb #2da9b379
 def without_progress_bars(notebook: Any) -> Any:
     """Drop the lines that progress bars left in a notebook's saved output."""
+    import nbformat
+
     for cell in notebook.cells:
         streams = [output for output in cell.get("outputs", []) if output.output_type == "stream"]
         if streams:
@@ -79,6 +94,17 @@ def _as_file(stories: Any, settings: Settings) -> str:
     write_jsonl(path, rows)
     return str(path)
 
+# %% ../nbs/3_experiments/14_launching.ipynb #e454534a
+def _check_files(settings: Settings) -> None:
+    """Report a missing file without waiting for a kernel to start."""
+    if Path(settings.stories).suffix.lower() in {*TABLES, ".txt"} and not Path(settings.stories).expanduser().exists():
+        raise InputError(f"{settings.stories}: no such file")
+    if settings.plugin and not Path(settings.plugin).is_file():
+        raise InputError(f"{settings.plugin}: no such plugin file")
+    if settings.data_dir != "sample" and not (settings.download or settings.stories):
+        for part in "train", "val", "test":
+            locate(Path(settings.data_dir).expanduser(), f"roc_{part}.csv", download=False)
+
 # %% ../nbs/3_experiments/14_launching.ipynb #c1f18e25
 def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -> Run:
     """Run an experiment through papermill and return its folder. `changes` are settings that override the preset's.
@@ -92,21 +118,20 @@ def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -
     folder = Path(out or default_out(preset, changes)).expanduser()
     if not earlier_run(folder) and (folder / "report.ipynb").exists():
         raise InputError(f"{folder}: holds a report.ipynb that is not a clseg run's; choose an empty folder")
-    if Path(settings.stories).suffix.lower() in {*TABLES, ".txt"} and not Path(settings.stories).expanduser().exists():
-        raise InputError(f"{settings.stories}: no such file")  # without waiting for a kernel to start
+    _check_files(settings)
+    if is_up_to_date(folder, settings):
+        notice(f"{folder}: this run is finished, and nothing that it rests on has changed")
+        return Run(folder)
+    import nbformat
+
+    started = time.time_ns()
     values = {
         name: list(v) if isinstance(v, tuple) else v for name, v in settings.as_given().items() if name in changes
     }
     with tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch, "report.ipynb")
-        try:
-            _execute({"preset": preset, "out": str(folder), **values}, executed)
-        except papermill.PapermillExecutionError as error:
-            if error.ename in _EXPECTED:
-                raise _EXPECTED[error.ename](error.evalue) from None
-            raise
-        except DeadKernelError:
-            raise ChildProcessError("the run was killed, perhaps for lack of memory; lower micro_tokens") from None
+        _execute({"preset": preset, "out": str(folder), **values}, executed)
         with publishing(folder, refresh=True) as new:
             write_text(new / "report.ipynb", nbformat.writes(without_progress_bars(nbformat.read(executed, 4))))
+    write_receipt(folder, settings, started)
     return Run(folder)

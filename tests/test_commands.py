@@ -1,9 +1,11 @@
 """The command line and papermill, as a user calls them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import papermill
@@ -58,6 +60,27 @@ def test_a_whole_run_leaves_the_documented_folder(whole):
     assert all(stage["seconds"] >= 0 and stage["facts"] for stage in run.manifest["stages"].values())
     report = (run.path / "report.ipynb").read_text()
     assert "clseg (published)" in report and "it/s" not in report
+
+
+def test_a_finished_run_returns_at_once_until_anything_changes(whole, monkeypatch):
+    run, settings, _ = whole
+    monkeypatch.setattr("clseg.launch._execute", lambda *_: 1 / 0)
+    assert clseg.run("sample", run.path, **settings).metrics == run.metrics
+    with pytest.raises(ZeroDivisionError):
+        clseg.run("sample", run.path, **settings, alpha=2)
+    stage = Path(settings["cache_dir"], "done", next(iter(run.manifest["stages"])))
+    for path in run.path / "report.html", stage / "result.json", Path(settings["model"], "config.json"):
+        written = path.stat().st_mtime_ns
+        os.utime(path)
+        with pytest.raises(ZeroDivisionError):
+            clseg.run("sample", run.path, **settings)
+        os.utime(path, ns=(written, written))
+
+
+def test_a_missing_file_is_reported_before_anything_slow_is_imported():
+    program = "import sys, clseg.cli; print(clseg.cli.main(['run', '-p', 'stories', 'no.csv']), *sys.modules)"
+    status, *loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert status == "2" and not {"torch", "papermill", "nltk", "pandas"} & set(loaded)
 
 
 def test_papermill_itself_gives_the_same_run_from_the_cache(whole, tmp_path, capsys):

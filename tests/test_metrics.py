@@ -1,7 +1,9 @@
 """Overlap recipes against known values and their libraries; the statistics against scipy and by simulation."""
 
+import os
 from statistics import fmean
 
+import joblib
 import numpy as np
 import pytest
 import rouge
@@ -13,6 +15,8 @@ from scipy import stats
 
 import clseg
 from clseg.evaluation import language
+from clseg.evaluation.language import on_every_core
+from clseg.evaluation.overlap import _pair
 from clseg.evaluation.significance import compare, paired, verdict
 
 RECIPES = ["standard", "openmeva"]
@@ -89,3 +93,10 @@ def test_the_verdict_knows_which_way_is_better():
     assert verdict("same", differences).count("no detectable difference") == 3
     assert "better Story Cloze accuracy (+50" in verdict("more", differences)
     assert "worse contradiction rate" in verdict("more", differences)
+
+
+def test_scores_shared_among_processes_are_the_same(stories, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    calls = [("standard", story.context[0], [story.ending], False) for story in stories[:9]]
+    assert on_every_core(_pair, calls, at_least=4) == [_pair(*call) for call in calls]
+    assert joblib.cpu_count() == 1 or os.getpid() not in on_every_core(os.getpid, [()] * 8, at_least=4)

@@ -82,6 +82,7 @@ _MODEL_WORK = (
     decoding._next_logits,
     decoding._next_tokens,
     decoding.RowCache.join,
+    decoding.RowCache.drop,
 )
 
 

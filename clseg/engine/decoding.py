@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -142,16 +143,17 @@ RULES = {
 # %% ../../nbs/5_engine/09_decoding.ipynb #f7177c2d
 def _left_pad(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Pad with each prompt's own first token, so that padding adds nothing to the tokens seen."""
-    width = max(map(len, prompts))
-    ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+    lengths = np.array([len(prompt) for prompt in prompts])
+    width = lengths.max()
+    ids = np.array([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], np.int64)
+    mask = np.arange(width) >= (width - lengths)[:, None]
+    return torch.as_tensor(ids, device=device), torch.as_tensor(mask, device=device).long()
 
 
 def _read(tokenizer: Tokenizer, written: Tensor, ends: tuple[int, ...], stop: str) -> list[tuple[str, bool]]:
     """Each row's ending so far, and whether it is finished."""
     rows = [list(takewhile(lambda token: token not in ends, row)) for row in written.tolist()]
-    texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False) if rows else []
     closed = [len(row) < written.shape[1] for row in rows]
     return [(text, over or done) for (text, over), done in zip(map(STOPS[stop], texts), closed, strict=True)]
 
@@ -197,15 +199,19 @@ def _write(
         if step:
             logits = _next_logits(model, seen[:, -1:], mask, cache)
         allowed = openings(tokenizer, logits.shape[1], logits.device, ends)
-        seen = _next_tokens(allowed.constrain(logits, seen[:, width:]), seen, draws[rows, step], config, rule)
+        seen = _next_tokens(allowed.constrain(logits, seen[:, width:]), seen, draws[:, step], config, rule)
         mask = torch.cat([mask, mask[:, -1:]], 1)
-        read = _read(tokenizer, seen[:, width:], ends, config.stop)
-        for index, (text, _) in zip(rows, read, strict=True):
-            endings[index] = text
-        keep = cache.drop([finished for _, finished in read])
+        # Only rows that could be over are turned into text.
+        unsure = (~allowed.plain[seen[:, width:]].all(1) | (step == config.max_new_tokens - 1)).nonzero()[:, 0]
+        finished, read = [False] * len(rows), _read(tokenizer, seen[unsure, width:], ends, config.stop)
+        for place, (text, over) in zip(unsure.tolist(), read, strict=True):
+            endings[rows[place]], finished[place] = text, over
+        keep = cache.drop(finished)
         if not keep:
             break
-        seen, mask, rows = seen[keep], mask[keep], [rows[index] for index in keep]
+        if len(keep) < len(rows):
+            left = torch.tensor(keep, device=seen.device)
+            seen, mask, draws, rows = seen[left], mask[left], draws[left], [rows[index] for index in keep]
     return endings
 
 # %% ../../nbs/5_engine/09_decoding.ipynb #f74f644f

@@ -11,7 +11,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -192,12 +192,12 @@ def fit(
     if not examples:
         raise InputError(f"there is nothing to train {name or 'the model'} on")
     steps, name = [[examples[index] for index in step] for step in batches(len(examples), config)], name or "training"
-    recipe = _recipe(config, *(about or (examples, ""))) if checkpoint else ""
+    recipe = cache(partial(_recipe, config, *(about or (examples, ""))))  # a short run never needs it
     with prepared(model, config), memory_advice("micro_tokens"), tracking(config, name) as track:
         stepper, pending, saved_at = Stepper(model, loss, config), [], time.monotonic()
         main, log, best = stepper.accelerator.is_main_process, Log(), Weights()
         if checkpoint and checkpoint.exists():
-            log, best = load_checkpoint(checkpoint, model, stepper.optimizer, recipe)
+            log, best = load_checkpoint(checkpoint, model, stepper.optimizer, recipe())
             notice(f"{name}: going on from step {len(log)}")
             track(log)
         look_every = 25 if model.device.type == "cuda" else 1  # reading a loss makes the host wait for the GPU
@@ -218,7 +218,7 @@ def fit(
             if 0 < config.patience <= waited:
                 break
             if checkpoint and main and time.monotonic() - saved_at >= config.checkpoint_seconds:
-                save_checkpoint(checkpoint, model, stepper.optimizer, log, recipe, best)
+                save_checkpoint(checkpoint, model, stepper.optimizer, log, recipe(), best)
                 saved_at = time.monotonic()
         if best:
             for key, weight in trainable(model).items():

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import transformers
 from accelerate import PartialState
@@ -254,8 +255,8 @@ def _read(
     size = rows_that_fit(model, 100 * tokens * width, 512) if model.device.type == "cuda" else 32
 
     def read(batch: Sequence[int]) -> Tensor:
-        rows = {key: [values[index] for index in batch] for key, values in encoded.items()}
-        padded = tokenizer.pad(rows, return_tensors="pt").to(model.device)
+        rows = tokenizer.pad({key: [values[index] for index in batch] for key, values in encoded.items()})
+        padded = {key: torch.as_tensor(np.array(values, np.int64), device=model.device) for key, values in rows.items()}
         return pick(model(**padded), padded["attention_mask"])
 
     with evaluating(model):

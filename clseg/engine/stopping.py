@@ -63,11 +63,12 @@ def warn_of_long_endings(stories: Sequence[Story], stop: str) -> None:
 # %% ../../nbs/5_engine/08_stopping.ipynb #422d6b61
 @dataclass(frozen=True)
 class Openings:
-    """Which tokens may come before an ending has a word in it. Each field is a mask over the vocabulary."""
+    """Which tokens may open an ending, and which cannot close one. Each field is a mask over the vocabulary."""
 
     words: Tensor
     marks: Tensor  # opening quotation marks and the like, of which one may come before the first word
     space: Tensor  # allowed only as the very first token
+    plain: Tensor  # no ending is over while it has only these
 
     def constrain(self, logits: Tensor, written: Tensor) -> Tensor:
         """Ban end-of-text, line breaks and bare punctuation in rows that have no word yet."""
@@ -89,4 +90,5 @@ def openings(tokenizer: Tokenizer, size: int, device: torch.device, ends: tuple[
     marks = [text.strip(" ") in {'"', "'", "“", "‘", "(", "$"} for text in texts]
     before_number = tokenize(tokenizer, ["a 3"])[0][-2]
     space = [token == before_number and not text.strip(" ") for token, text in enumerate(texts)]
-    return Openings(*torch.tensor([words, marks, space], device=device))
+    plain = [bool(re.fullmatch(r"[\w ,'-]+", text)) for text in texts]
+    return Openings(*torch.tensor([words, marks, space, plain], device=device))

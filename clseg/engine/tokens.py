@@ -10,6 +10,7 @@ __all__ = ['Tokenizer', 'tokenize', 'start_tokens', 'is_chat_model', 'as_chat', 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, groupby, repeat
 from typing import Any, TypeAlias
 
@@ -25,8 +26,20 @@ Tokenizer: TypeAlias = Any
 def tokenize(tokenizer: Tokenizer, texts: list[str], marked_up: bool = False) -> list[list[int]]:
     """Token ids of texts. Unless they are `marked_up`, one that spells out a special token does not get that token."""
     options = {"add_special_tokens": False, "split_special_tokens": not marked_up, "return_attention_mask": False}
-    chunks = (texts[start : start + 4096] for start in range(0, len(texts), 4096))
-    return [ids for chunk in chunks for ids in tokenizer(chunk, verbose=False, **options)["input_ids"]]
+    # An experiment loads the same tokenizer for each model, and gives it mostly the same texts.
+    described = len(texts) > 1000 and hasattr(tokenizer, "backend_tokenizer") and tokenizer.backend_tokenizer.to_str()
+    known = _known(described, marked_up) if described else {}
+    if len(known) > 2**20:
+        known.clear()
+    new = [text for text in dict.fromkeys(texts) if text not in known]
+    for chunk in (new[start : start + 4096] for start in range(0, len(new), 4096)):
+        known.update(zip(chunk, tokenizer(chunk, verbose=False, **options)["input_ids"], strict=True))
+    return [known[text].copy() for text in texts]
+
+
+@lru_cache(maxsize=2)
+def _known(tokenizer: str, marked_up: bool) -> dict[str, list[int]]:
+    return {}
 
 
 def start_tokens(tokenizer: Tokenizer) -> list[int]:
@@ -100,15 +113,27 @@ def prompt_tokens(tokenizer: Tokenizer, stories: Sequence[Story], room: int) -> 
     return [_fit(story, start, context, room, tokenizer) for story, context in zip(stories, contexts, strict=True)]
 
 # %% ../../nbs/5_engine/02_tokens.ipynb #73c597e1
+def _cuts_at_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether, like GPT-2's, it starts afresh at each space. Then an ending's tokens do not depend on the context."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    cutter = backend and not backend.normalizer and backend.pre_tokenizer
+    if type(cutter).__name__ != "ByteLevel" or not cutter.use_regex or cutter.add_prefix_space:
+        return False
+    return not any(
+        each.lstrip or each.rstrip or " " in each.content for each in tokenizer.added_tokens_decoder.values()
+    )
+
+
 def story_tokens(
     tokenizer: Tokenizer, stories: Sequence[Story], window: int
 ) -> list[tuple[list[int], list[list[int]]]]:
     """Each story's context, and its gold ending and then its negatives, each with the closing token."""
     chat, end, texts, found = is_chat_model(tokenizer), closing_token(tokenizer), [], []
     adds_a_space = not tokenizer.convert_ids_to_tokens(tokenize(tokenizer, ["a"])[0][0]).startswith("a")
+    apart = not chat and _cuts_at_spaces(tokenizer)
     for story in stories:
         prompt = story.prompt
-        lead = "" if adds_a_space and not prompt else prompt + " "
+        lead = " " if apart else "" if adds_a_space and not prompt else prompt + " "
         if chat:
             prompt, lead = _rendered(tokenizer, story), _rendered(tokenizer, story, _REPLY).rpartition(_REPLY)[0]
         texts += [
@@ -118,8 +143,8 @@ def story_tokens(
     start, tokens = [] if chat else start_tokens(tokenizer), iter(tokenize(tokenizer, texts, chat))
     for story in stories:
         context, *wholes = (next(tokens) for _ in range(2 + len(story.negatives)))
-        count = _shared(context, wholes)
-        endings = [[*whole[count:], end] for whole in wholes]
+        count = len(context) if apart else _shared(context, wholes)
+        endings = [[*whole[0 if apart else count :], end] for whole in wholes]
         found.append((_fit(story, start, context[:count], window - max(map(len, endings)) + 1, tokenizer), endings))
     return found
 

@@ -4,22 +4,25 @@
 
 # %% auto #0
 __all__ = ['UNSPACED', 'spaced', 'unicode_words', 'is_foreign', 'not_english', 'beyond_english', 'needs_unicode_words',
-           'english_only', 'language_caution', 'warn_if_not_english', 'wordnet', 'polarity']
+           'english_only', 'language_caution', 'warn_if_not_english', 'wordnet', 'polarity', 'on_every_core']
 
 # %% ../../nbs/6_appendix/08_language.ipynb #bbd93a60
 import io
+import math
 import os
 import socket
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from heapq import heappop, heappush
+from itertools import starmap
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import joblib
 import nltk
 import py3langid
 import regex
@@ -27,7 +30,7 @@ from huggingface_hub import is_offline_mode
 from nltk.corpus.reader.wordnet import WordNetCorpusReader
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
-from ..basics import notice
+from ..basics import Item, notice
 from ..stories.story import Story
 
 # %% ../../nbs/6_appendix/08_language.ipynb #e2d9d48c
@@ -223,3 +226,18 @@ def polarity(text: str) -> int:
     """VADER's verdict with its usual threshold: -1, 0 (neutral) or 1."""
     compound = _vader().polarity_scores(text)["compound"]
     return (compound >= 0.05) - (compound <= -0.05)
+
+# %% ../../nbs/6_appendix/08_language.ipynb #5d8b7b4a
+def on_every_core(function: Callable[..., Item], calls: Sequence[tuple[Any, ...]], at_least: int) -> list[Item]:
+    """`function(*arguments)` for each of the calls. Each process gets `at_least` so many, or none is started."""
+    allowed = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or joblib.cpu_count())
+    count = min(allowed, joblib.cpu_count(), len(calls) // at_least)
+    if count < 2:
+        return _each(function, calls)
+    size = math.ceil(len(calls) / count)
+    shares = (joblib.delayed(_each)(function, calls[start : start + size]) for start in range(0, len(calls), size))
+    return [result for share in joblib.Parallel(min(allowed, joblib.cpu_count(), 16))(shares) for result in share]
+
+
+def _each(function: Callable[..., Item], calls: Sequence[tuple[Any, ...]]) -> list[Item]:
+    return list(starmap(function, calls))

@@ -16,7 +16,7 @@ from typing import Any
 from ..engine.models import Model
 from ..engine.tokens import Tokenizer
 from .consistency import cloze, contradictions, gold_likelihood, sentiment_agreement
-from .language import UNSPACED, beyond_english, polarity, unicode_words
+from .language import UNSPACED, beyond_english, on_every_core, polarity, unicode_words
 from .overlap import RECIPES, score_each
 from ..method.negatives import Negative
 from ..stories.story import Story, fingerprint
@@ -82,7 +82,9 @@ def inspect_negatives(
     }
     if base_endings:
         counts["equals_base"] = sum(text == fingerprint(base_endings[negative.id]) for negative, text in pairs)
-    counts["flipped"] = sum(polarity(n.text) == -polarity(stories[n.id].prompt) for n in negatives if polarity(n.text))
+    unique = [(text,) for text in dict.fromkeys(negative.text for negative in negatives)]
+    moods = dict(zip(unique, on_every_core(polarity, unique, at_least=20_000), strict=True))
+    counts["flipped"] = sum(moods[n.text,] == -polarity(stories[n.id].prompt) for n in negatives if moods[n.text,])
     return counts
 
 # %% ../../nbs/2_beyond/01_measures.ipynb #2b008e4d

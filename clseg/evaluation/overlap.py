@@ -31,7 +31,15 @@ from rouge_score.scoring import fmeasure
 from rouge_score.tokenize import tokenize
 
 from ..basics import InputError
-from .language import beyond_english, english_only, needs_unicode_words, not_english, spaced, wordnet
+from clseg.evaluation.language import (
+    beyond_english,
+    english_only,
+    needs_unicode_words,
+    not_english,
+    on_every_core,
+    spaced,
+    wordnet,
+)
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #b3221bd9
 _remember = lru_cache(maxsize=2**16)
@@ -223,6 +231,10 @@ def _checked(endings: Any, references: Any) -> tuple[list[str], list[list[str]]]
     return endings, groups
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #5e04d78d
+def _pair(recipe: str, ending: str, references: list[str], any_script: bool) -> dict[str, float]:
+    return RECIPES[recipe].pair(ending, *references, any_script=any_script)
+
+
 def score_each(
     endings: Iterable[str], references: Iterable[str | Iterable[str]], recipe: str
 ) -> tuple[dict[str, Any], dict[str, list[float]]]:
@@ -231,12 +243,13 @@ def score_each(
         raise InputError(f"unknown recipe '{recipe}'; choose from {', '.join(RECIPES)}")
     texts, groups = _checked(endings, references)
     given = [text for group in groups for text in group]
-    foreign, rows = not "".join(texts + given).isascii() and not_english(given), []
+    foreign, calls = not "".join(texts + given).isascii() and not_english(given), []
     for index, (ending, group) in enumerate(zip(texts, groups, strict=True)):
         any_script = not "".join([ending, *group]).isascii() and (foreign or any(map(beyond_english, group)))
         if any_script:
             texts[index], *groups[index] = map(spaced, [ending, *group])
-        rows.append(RECIPES[recipe].pair(texts[index], *groups[index], any_script=any_script))
+        calls.append((recipe, texts[index], groups[index], any_script))
+    rows = on_every_core(_pair, calls, at_least=2000)
     each = {name: [100.0 * row[name] for row in rows] for name in rows[0]}
     overall = RECIPES[recipe].corpus(texts, groups) | {name: fmean(values) for name, values in each.items()}
     mark = "|unicode-words" if needs_unicode_words(given) else ""

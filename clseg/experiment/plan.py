@@ -9,7 +9,7 @@ __all__ = ['Source', 'WRITING', 'voices', 'content', 'shard_size', 'write_in_sha
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,12 @@ def voices(story: Story) -> list[Any]:
     return [story.speakers, story.system] if story.speakers or story.system else []
 
 
+_hash = lru_cache(maxsize=8)(digest)  # most stages ask about the same stories
+
+
 def content(stories: Sequence[Story]) -> str:
     """A hash of the stories' ids, contexts and endings."""
-    return digest([(story.id, story.context, story.ending, *voices(story)) for story in stories])
+    return _hash(tuple((story.id, story.context, story.ending, *voices(story)) for story in stories))
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #dfdd3377
 def shard_size(count: int) -> int:
@@ -59,7 +62,7 @@ def write_in_shards(write: Writer, folder: Path, name: str, stories: Sequence[St
     if len(todo) < len(mine) and state.is_main_process:
         notice(f"{name}: going on after {len(mine) - len(todo)} of {len(mine)} shards")
     for path in progress(todo, name * state.is_main_process, "shards", len(mine) - len(todo)):
-        write_json(path, write(shards[path]))
+        write_json(path, write(shards[path]), indent=None)
     state.wait_for_everyone()
     written = {s: text for path, group in shards.items() for s, text in zip(group, read_json(path), strict=True)}
     return [written[story] for story in stories]
@@ -129,7 +132,7 @@ class Plan:
         def make(folder: Path) -> None:
             result = compute(folder)
             if processes().is_main_process or not details.get("spread"):
-                write_json(folder / "result.json", result)
+                write_json(folder / "result.json", result, indent=None)
 
         inputs = {role: source for role, source in (sources or {}).items() if isinstance(source, Stage)}
         named = {role: source for role, source in (sources or {}).items() if isinstance(source, str)}

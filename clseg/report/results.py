@@ -16,6 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -73,15 +74,20 @@ def read_negatives(pipeline: Pipeline) -> dict[str, list[Negative]]:
     return {kind: pipeline.plan.result(stage) for kind, stage in pipeline.negatives.items()}
 
 
+_inspected: WeakKeyDictionary[Pipeline, dict[str, dict[str, int]]] = WeakKeyDictionary()
+
+
 def negative_quality(pipeline: Pipeline) -> dict[str, dict[str, int]]:
     """For each kind, the counts of `inspect_negatives` and how many were trained on."""
+    if pipeline in _inspected:  # the notebook shows it, and then the report does
+        return _inspected[pipeline]
     stories, quality, base = {story.id: story for story in pipeline.data.train}, {}, {}
     if pipeline.base_endings:
         base = dict(zip(stories, pipeline.plan.result(pipeline.base_endings), strict=True))
     for kind, negatives in read_negatives(pipeline).items():
         used = sum(is_usable(n, stories[n.id]) or not pipeline.settings.filter_negatives for n in negatives)
         quality[kind] = inspect_negatives(negatives, stories, base) | {"used": used}
-    return quality
+    return _inspected.setdefault(pipeline, quality)
 
 # %% ../../nbs/4_reports/01_results.ipynb #a411036c
 def filter_counts(pipeline: Pipeline) -> dict[str, dict[str, int]]:
@@ -228,7 +234,7 @@ def write_results(out: Path, pipeline: Pipeline) -> None:
     for arm in pipeline.arms:
         texts = zip(stories, plan.result(arm.endings), strict=True)
         write_jsonl(out / "endings" / f"{arm.name}.jsonl", ({"id": s.id, "ending": text} for s, text in texts))
-        write_json(out / "scores" / f"{arm.name}.json", {"format": FORMAT, "scores": scores[arm.name]})
+        write_json(out / "scores" / f"{arm.name}.json", {"format": FORMAT, "scores": scores[arm.name]}, None)
         if isinstance(arm.model, Stage):
             logs[arm.name] = _losses(pipeline, arm.model)
             link_model(Path(plan.path(arm.model)), out / "models" / arm.name)
@@ -237,5 +243,5 @@ def write_results(out: Path, pipeline: Pipeline) -> None:
     for stage in pipeline.having(Role.HELPER):
         if stage.subject != "base" or "ft" not in logs:
             link_model(Path(plan.path(stage)), out / "helpers" / stage.subject)
-    write_json(out / "losses.json", {"format": FORMAT, "systems": logs})
+    write_json(out / "losses.json", {"format": FORMAT, "systems": logs}, None)
     write_json(out / "metrics.json", results)

@@ -18,7 +18,6 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, overload
 
 from ..basics import FORMAT, InputError, make_folder, notice, read_json, read_versioned, unknown, write_json
-from ..evaluation.language import language_caution
 from ..experiment.store import Seal, files_in, holds, is_readable, seal
 from ..stories.story import Story
 
@@ -110,6 +109,8 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 # %% ../../nbs/4_reports/02_runs.ipynb #ac9a3e66
 def cautions(run: Run) -> list[str]:
     """What a reader must know before believing the verdict."""
+    from clseg.evaluation.language import language_caution  # NLTK is slow to import
+
     settings, count, found = run.manifest["settings"], len(run.stories), []
     if settings["data_dir"] == "sample":
         found.append("This run uses the model-written sample. It shows the pipeline, and is too small to rank systems.")

@@ -75,8 +75,10 @@ def split_stories(stories: Sequence[Story], seed: int = 0) -> Split:
 
 # %% ../../nbs/1_paper/01_stories.ipynb #2f9bbf63
 _NOT_SPELLING = regex.compile(r"[^\p{L}\p{M}\p{N}]+")  # in many scripts, the vowels are marks
+_ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum())
 
 
 def fingerprint(sentences: Iterable[str]) -> str:
     """Lower-cased letters and digits: equal for two copies of a text, however they were punctuated."""
-    return _NOT_SPELLING.sub("", "".join(sentences).lower())
+    text = (sentences if isinstance(sentences, str) else "".join(sentences)).lower()
+    return text.encode().translate(None, _ASCII_MARKS).decode() if text.isascii() else _NOT_SPELLING.sub("", text)
