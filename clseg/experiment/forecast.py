@@ -24,7 +24,7 @@ import transformers
 from ..basics import InputError, duration
 from ..engine.decoding import RULES, write_endings
 from ..engine.loop import Stepper
-from ..engine.models import Model, evaluating, fuse_gelu, processes, window
+from ..engine.models import Model, evaluating, fuse_gelu, processes, rounding, window
 from ..engine.origins import load_config
 from ..engine.packing import Encoded, encode
 from ..engine.scoring import log_likelihoods
@@ -131,7 +131,9 @@ def _timed(job: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #25884635
-def probe(config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Story]) -> dict[str, float]:
+def probe(
+    config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Story], bf16: bool = True
+) -> dict[str, float]:
     """Seconds an operation for each kind of pass, and seconds a weight for the optimiser."""
     model, scale = _stand_in(config, writes), 16 if torch.cuda.is_available() else 1
     shape, some = (
@@ -140,7 +142,7 @@ def probe(config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Sto
     )
     if not writes:
         ids = torch.full((16 * scale, 64), 5, device=model.device)
-        with evaluating(model):
+        with rounding(bf16), evaluating(model):
             seconds = min(_timed(lambda: model(input_ids=ids)) for _ in range(2)) / (2 * ids.numel() * shape.body)
         return {"score": seconds, "train": seconds, "step": 0.0}
     work = Work("score", "", some[: 12 * scale])
@@ -148,7 +150,7 @@ def probe(config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Sto
         encode(tokenizer, work.stories, window(model)),
         operations(work, shape, Tokens.of(tokenizer, work))["score"],
     )
-    stepper = Stepper(model, story_loss(unlikelihood, 1.0), Training())
+    stepper = Stepper(model, story_loss(unlikelihood, 1.0), Training(bf16=bf16))
     stepper([Encoded("warm-up", [5], [[5]])], 0, 0.0)
     step = _timed(lambda: stepper([Encoded("idle", [5], [[5]])], 0, 0.0))
     model.train()
@@ -156,12 +158,13 @@ def probe(config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Sto
         "step": step / shape.weights,
         "train": max(0, _timed(lambda: stepper(encoded, 0, 0.0)) - step) / (3 * forward),
     }
-    rates["score"] = _timed(lambda: log_likelihoods(model, tokenizer, work.stories)) / forward
     short, taken = [replace(story, context=(f"{n}",)) for n, story in enumerate(some * 2)], []
-    for rows in 1, 4, len(short):  # the first only warms up
-        options = Decoding(stop="eos", max_new_tokens=min(rows, 3))
-        seconds = _timed(partial(write_endings, model, tokenizer, short[:rows], options, RULES["greedy"]))
-        taken.append(seconds / 3 / (shape.body + shape.head))
+    with rounding(bf16), evaluating(model):
+        for rows in 1, 4, len(short):  # the first only warms up
+            options = Decoding(stop="eos", max_new_tokens=min(rows, 3), bf16=bf16)
+            seconds = _timed(partial(write_endings, model, tokenizer, short[:rows], options, RULES["greedy"]))
+            taken.append(seconds / 3 / (shape.body + shape.head))
+        rates["score"] = _timed(lambda: log_likelihoods(model, tokenizer, work.stories)) / forward
     each = max(0, taken[2] - taken[1]) / (len(short) - 4)
     return rates | {"write": each / 2, "stream": max(0, taken[1] - 4 * each)}
 
@@ -205,7 +208,11 @@ class Forecast:
         writers, some = (self.settings.model, self.settings.counterfactual_model), plan.data.scored
         self.shape = cache(lambda name: Shape.of(_skeleton(load_config(name), name in writers)))
         self.rates = cache(
-            lambda name: probe(load_config(name), name in writers, self.tokenizer, some) if probing else _USUAL
+            lambda name: (
+                probe(load_config(name), name in writers, self.tokenizer, some, self.settings.bf16)
+                if probing
+                else _USUAL
+            )
         )
 
     def _work(self, work: Work, facts: Mapping[str, Any]) -> Cost:
@@ -219,7 +226,7 @@ class Forecast:
         seconds = sum(rates[kind] * count for kind, count in operations(work, shape, tokens).items())
         length, unit = tokens.context + tokens.endings, shape.width * shape.layers
         batch = min(len(work.stories), facts.get("batch_size", 512)) * length
-        held = min(batch, self.settings.micro_tokens or (8192 if on_gpu else 2048))
+        held = min(batch, self.settings.micro_tokens or (8192 if on_gpu else 768))
         logits = held * tokens.endings / length * shape.head / shape.width
         if work.action == "train":
             lora = bool(facts["lora_rank"])
@@ -233,7 +240,7 @@ class Forecast:
                 copies * changed
                 + shape.head
                 + logits
-                + held * unit * (4 if self.settings.gradient_checkpointing else 30)
+                + held * unit * (4 if self.settings.gradient_checkpointing else 20)
             )
             return Cost(
                 seconds, 4 * shape.weights, 4 * copies * changed, self.resident + 4 * (shape.weights + numbers) * _SLACK
@@ -242,7 +249,7 @@ class Forecast:
         numbers = (
             3 * unit * rows * (tokens.context + self.settings.max_new_tokens) if work.action == "write" else logits
         )
-        return Cost(seconds, memory=self.resident + 4 * (shape.weights + numbers + 16 * held * shape.width))
+        return Cost(seconds, memory=self.resident + 4 * (1.5 * shape.weights + numbers + 16 * held * shape.width))
 
     def __call__(self, stage: Stage) -> Cost:
         """What making this stage takes: its work, and loading and saving its models."""
