@@ -943,6 +943,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'clseg.report.exhibits.markdown': ('4_reports/exhibits.html#markdown', 'clseg/report/exhibits.py'),
                                        'clseg.report.exhibits.measures_of': ( '4_reports/exhibits.html#measures_of',
                                                                               'clseg/report/exhibits.py'),
+                                       'clseg.report.exhibits.negative_table': ( '4_reports/exhibits.html#negative_table',
+                                                                                 'clseg/report/exhibits.py'),
                                        'clseg.report.exhibits.negatives': ('4_reports/exhibits.html#negatives', 'clseg/report/exhibits.py'),
                                        'clseg.report.exhibits.sweep': ('4_reports/exhibits.html#sweep', 'clseg/report/exhibits.py'),
                                        'clseg.report.exhibits.tables': ('4_reports/exhibits.html#tables', 'clseg/report/exhibits.py'),

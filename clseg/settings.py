@@ -39,6 +39,9 @@ class DataSettings:
     max_train: int = _setting(0, "Use this many training stories; 0 for all.")
     max_test: int = _setting(0, "Score this many stories; 0 for all.")
     max_judged: int = _setting(0, "Of those, how many get perplexity, order and contradiction scores; 0 for all.")
+    max_compared: int = _setting(
+        0, "Compare this many training stories' negatives with the base model's own ending; 0 for all.", later=True
+    )
     max_val: int = _setting(256, "Validate and tune on this many validation stories; 0 for all.", later=True)
     max_pairs: int = _setting(0, "Use this many TimeTravel pairs; 0 for all.")
     max_cloze: int = _setting(0, "Use this many stories of each Story Cloze set; 0 for all.")
@@ -326,4 +329,4 @@ class Decoding(_Checked, DecodingMachine, Writing):
     """How to write endings."""
 
     seed: int = 0
-    bf16: bool = Optimising.bf16
+    bf16: bool = False  # so that endings are exactly transformers' own, whatever shares their batch

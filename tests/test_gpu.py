@@ -82,7 +82,7 @@ def test_scores_in_bfloat16_are_near_those_in_float32(medium):
 
 def test_batches_shrink_when_memory_runs_out(medium):
     model, tokenizer, stories = medium
-    options = {"stop": "eos", "max_new_tokens": 4, "bf16": False}
+    options = {"stop": "eos", "max_new_tokens": 4}
 
     def refuse(layer, inputs):
         if len(inputs[0]) > 1 and inputs[0].shape[1] > 20:

@@ -18,7 +18,7 @@ from clseg.stories.story import CAKE
 MIXED = [
     replace(CAKE, id="none", negatives={}),
     clseg.Story("one", ("It rained.",), "We went home!", {"long": "We stayed out and sang in the sun all day long."}),
-    replace(CAKE, id="five", negatives={str(n): "No. " * n for n in range(1, 6)}),
+    replace(CAKE, id="five", negatives={str(n): " ".join(["No."] * n) for n in range(1, 6)}),
 ]
 SIZE = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.3}
 LLAMA = SIZE | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 16, "head_dim": 4}

@@ -70,7 +70,8 @@ EFFECTS = {
     "schedule": ("constant", TRAINED, set()),
     "clip": (2, TRAINED, set()),
     "lora_rank": (2, TRAINED, set()),
-    "bf16": (False, TRAINED, set()),
+    "bf16": (False, TRAINED | FILTER, MEASURES),
+    "max_compared": (5, set(), set()),
     "decoding": ("authors", set(), WRITTEN),
     "negative_decoding": ("nucleus", SO | CR | RS, set()),
     "max_new_tokens": (7, SO | CR | RS, WRITTEN),
@@ -205,3 +206,10 @@ def test_a_folder_of_other_files_is_left_alone(quick, tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(clseg.InputError, match="not a clseg run"):
         Experiment("sample", tmp_path, **quick)
+
+
+def test_negatives_are_compared_with_the_base_model_on_as_many_stories_as_asked(quick, tmp_path):
+    Experiment("sample", tmp_path / "run", **quick, systems="so", max_compared=5).report()
+    counts = clseg.Run(tmp_path / "run").metrics["negatives"]["so"]
+    assert counts["equals_base"] <= counts["compared"] == 5 < counts["count"]
+    assert "out of" in (tmp_path / "run" / "tables" / "negatives.csv").read_text()

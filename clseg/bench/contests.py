@@ -237,7 +237,7 @@ def bench_decode(arena: Arena) -> list[Comparison]:
     )
     arena.dropout(False)
     alone, rounded = stories[::16], copy.deepcopy(arena.plain).to(getattr(torch, arena.precision))
-    exact, authors = generate(arena.model, tokenizer, alone, bf16=False, **options), "the authors' way, float32"
+    exact, authors = generate(arena.model, tokenizer, alone, **options), "the authors' way, float32"
 
     def checked(endings: list[str], name: str) -> None:
         if sum(a != b for a, b in zip(exact, endings, strict=True)) > 0.02 * len(exact):  # rounding can break a tie
@@ -245,7 +245,7 @@ def bench_decode(arena: Arena) -> list[Comparison]:
 
     checked(rivals.generate_endings(arena.plain, tokenizer, alone, 30), "model.generate")
     ways = {
-        "clseg": partial(generate, arena.model, tokenizer, stories, **options),
+        "clseg": partial(generate, arena.model, tokenizer, stories, bf16=True, **options),
         authors: lambda: checked(rivals.authors_endings(arena.plain, tokenizer, alone, 30), authors),
         f"batched model.generate, {arena.precision}": partial(rivals.generate_endings, rounded, tokenizer, stories, 30),
     }

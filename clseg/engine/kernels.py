@@ -124,7 +124,7 @@ def without_cudnn() -> AbstractContextManager[Any]:
 # %% ../../nbs/6_appendix/12_kernels.ipynb #15c1ddf5
 def is_wide(model: Any) -> bool:
     """Whether the model's matrices are large enough to repay a special kernel."""
-    return getattr(model.config.get_text_config(), "hidden_size", 0) >= 256
+    return hasattr(model, "config") and getattr(model.config.get_text_config(), "hidden_size", 0) >= 256
 
 
 def _repeats_calls(model: Any) -> bool:

@@ -138,7 +138,7 @@ def story_tokens(
             prompt, lead = _rendered(tokenizer, story), _rendered(tokenizer, story, _REPLY).rpartition(_REPLY)[0]
         texts += [
             prompt,
-            *(lead + (text.strip() if chat else text.lstrip()) for text in (story.ending, *story.negatives.values())),
+            *(lead + text.strip() for text in (story.ending, *story.negatives.values())),
         ]
     start, tokens = [] if chat else start_tokens(tokenizer), iter(tokenize(tokenizer, texts, chat))
     for story in stories:

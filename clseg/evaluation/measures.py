@@ -81,7 +81,8 @@ def inspect_negatives(
         "equals_gold": sum(text == fingerprint(stories[negative.id].ending) for negative, text in pairs),
     }
     if base_endings:
-        counts["equals_base"] = sum(text == fingerprint(base_endings[negative.id]) for negative, text in pairs)
+        same = [text == fingerprint(base_endings[n.id]) for n, text in pairs if n.id in base_endings]
+        counts |= {"equals_base": sum(same)} | ({"compared": len(same)} if len(same) < len(pairs) else {})
     unique = [(text,) for text in dict.fromkeys(negative.text for negative in negatives)]
     moods = dict(zip(unique, on_every_core(polarity, unique, at_least=20_000), strict=True))
     counts["flipped"] = sum(moods[n.text,] == -polarity(stories[n.id].prompt) for n in negatives if moods[n.text,])

@@ -131,7 +131,9 @@ class Pipeline:
         self.base_endings: Endings | None = None
         if any(stage.inputs and not chain_of(stage)[1:] for stage in self.negatives.values()):
             decoding = plan.decoding(settings.negative_decoding, settings.helper_seed)
-            self.base_endings = endings(plan, "of base", base(plan), self.data.train, decoding)
+            self.base_endings = endings(
+                plan, "of base", base(plan), self.data.train[: settings.max_compared or None], decoding
+            )
         measured = [stage for arm in self.arms for stage in (arm.endings, *arm.measures.values())]
         self.measures = [*measured, *(stage for stages in self.yardsticks.values() for stage in stages)]
         first = [*self.helpers, *self.negatives.values(), *filter(None, [self.base_endings])]

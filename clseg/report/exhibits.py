@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['OVERLAP_COLUMNS', 'ABLATION_COLUMNS', 'PUBLISHED_TABLE_1', 'PUBLISHED_TABLE_3', 'NEGATIVE_COLUMNS', 'FIGURES',
-           'measures_of', 'consistency_columns', 'markdown', 'frame', 'beside_published', 'difference_table', 'tables',
-           'differences', 'losses', 'validation', 'negatives', 'sweep']
+           'measures_of', 'consistency_columns', 'markdown', 'frame', 'beside_published', 'difference_table',
+           'negative_table', 'tables', 'differences', 'losses', 'validation', 'negatives', 'sweep']
 
 # %% ../../nbs/4_reports/03_exhibits.ipynb #5366c95b
 import math
@@ -39,7 +39,12 @@ PUBLISHED_TABLE_3 = {
     "rs": [2.33, 14.24, 2.03, 13.02, 10.64],
 }
 NEGATIVE_COLUMNS = {"count": "made", "used": "trained on", "empty": "empty", "duplicate": "duplicates"}
-NEGATIVE_COLUMNS |= {"equals_gold": "= gold", "equals_base": "= base model's", "flipped": "flipped"}
+NEGATIVE_COLUMNS |= {
+    "equals_gold": "= gold",
+    "equals_base": "= base model's",
+    "compared": "out of",
+    "flipped": "flipped",
+}
 _SURFACE = {"length": "words", "copy_rate": "copied", "repetition": "repeated"}
 
 # %% ../../nbs/4_reports/03_exhibits.ipynb #09b7cc8b
@@ -100,6 +105,11 @@ def difference_table(metrics: Mapping[str, Any]) -> pd.DataFrame:
         return pd.DataFrame()
     table = pd.DataFrame(rows).set_index("system").rename(columns={"p_holm": "p (Holm)"})
     return table.assign(detected=table["detected"].map({True: "yes", False: "no"}))
+
+
+def negative_table(metrics: Mapping[str, Any]) -> pd.DataFrame:
+    table = frame(metrics["negatives"], NEGATIVE_COLUMNS, "kind").astype("Int64")
+    return table if table["out of"].notna().any() else table.drop(columns="out of")
 
 
 def _negative_examples(run: Run) -> pd.DataFrame:
@@ -163,7 +173,7 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
         "standard": frame({label: row["recipes"]["standard"] for label, row in systems.items()}, standard),
         "differences": difference_table(run.metrics),
         "seeds": frame(run.metrics["seeds"], consistency | {"rougeL_f": "RL-F"}),
-        "negatives": frame(run.metrics["negatives"], NEGATIVE_COLUMNS, "kind").astype("Int64"),
+        "negatives": negative_table(run.metrics),
         "filters": frame(filtered, steps, "kind").astype("Int64"),
         "negative_examples": _negative_examples(run),
         "tuning": _tuning(run),
@@ -241,7 +251,13 @@ def negatives(run: Run) -> Figure | None:
     """The share of each kind of negative that has each property."""
     names = {"empty": "empty", "duplicate": "duplicate", "equals_gold": "= gold", "equals_base": "= base model's"}
     rows = [
-        (kind, title, 100 * counts[key] / max(1, counts["count"]))
+        (
+            kind,
+            title,
+            100
+            * counts[key]
+            / max(1, counts["compared" if key == "equals_base" and "compared" in counts else "count"]),
+        )
         for kind, counts in run.metrics["negatives"].items()
         for key, title in (names | {"flipped": "flipped"}).items()
         if key in counts

@@ -83,7 +83,7 @@ def negative_quality(pipeline: Pipeline) -> dict[str, dict[str, int]]:
         return _inspected[pipeline]
     stories, quality, base = {story.id: story for story in pipeline.data.train}, {}, {}
     if pipeline.base_endings:
-        base = dict(zip(stories, pipeline.plan.result(pipeline.base_endings), strict=True))
+        base = dict(zip(stories, pipeline.plan.result(pipeline.base_endings), strict=False))
     for kind, negatives in read_negatives(pipeline).items():
         used = sum(is_usable(n, stories[n.id]) or not pipeline.settings.filter_negatives for n in negatives)
         quality[kind] = inspect_negatives(negatives, stories, base) | {"used": used}
