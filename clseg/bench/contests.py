@@ -230,11 +230,8 @@ def bench_dpo(arena: Arena) -> list[Comparison]:
 # %% ../../nbs/6_appendix/15_bench.ipynb #bc73a04b
 def bench_decode(arena: Arena) -> list[Comparison]:
     """Greedy endings, in time for each story. The way that takes one story at a time gets a sixteenth of them."""
-    stories, tokenizer, options = (
-        arena.stories(8 * arena.batch),
-        arena.tokenizer,
-        {"max_new_tokens": 30, "stop": rivals.STOP},
-    )
+    stories, tokenizer = arena.stories(8 * arena.batch), arena.tokenizer
+    options: dict[str, Any] = {"max_new_tokens": 30, "stop": rivals.STOP}
     arena.dropout(False)
     alone, rounded = stories[::16], copy.deepcopy(arena.plain).to(getattr(torch, arena.precision))
     exact, authors = generate(arena.model, tokenizer, alone, **options), "the authors' way, float32"
@@ -244,7 +241,7 @@ def bench_decode(arena: Arena) -> list[Comparison]:
             raise FloatingPointError(f"the endings of clseg and of {name} differ")
 
     checked(rivals.generate_endings(arena.plain, tokenizer, alone, 30), "model.generate")
-    ways = {
+    ways: dict[str, Callable[[], Any]] = {
         "clseg": partial(generate, arena.model, tokenizer, stories, bf16=True, **options),
         authors: lambda: checked(rivals.authors_endings(arena.plain, tokenizer, alone, 30), authors),
         f"batched model.generate, {arena.precision}": partial(rivals.generate_endings, rounded, tokenizer, stories, 30),

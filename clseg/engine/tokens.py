@@ -116,7 +116,7 @@ def prompt_tokens(tokenizer: Tokenizer, stories: Sequence[Story], room: int) -> 
 def _cuts_at_spaces(tokenizer: Tokenizer) -> bool:
     """Whether, like GPT-2's, it starts afresh at each space. Then an ending's tokens do not depend on the context."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    cutter = backend and not backend.normalizer and backend.pre_tokenizer
+    cutter: Any = backend and not backend.normalizer and backend.pre_tokenizer
     if type(cutter).__name__ != "ByteLevel" or not cutter.use_regex or cutter.add_prefix_space:
         return False
     return not any(
