@@ -8,6 +8,7 @@ project:
   resources:
     - nbs/manual/small/*
     - nbs/manual/pt/*
+    - nbs/manual/checks/*
 
 # Pages show the outputs saved in the notebooks. `./run test` is what runs them.
 execute:
@@ -44,6 +45,8 @@ website:
           - nbs/manual/reproduces.ipynb
           - nbs/manual/recommended.qmd
           - nbs/manual/search.qmd
+          - nbs/manual/judge.ipynb
+          - nbs/manual/compare.qmd
           - nbs/manual/speed.qmd
           - nbs/manual/running.qmd
           - nbs/manual/tuning.qmd

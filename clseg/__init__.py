@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['InputError', 'Story', 'split_stories', 'read_stories', 'preference_rows', 'load_model', 'Scores', 'generate',
-           'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run']
+           'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run', 'judge', 'compare']
 
 # %% ../nbs/6_appendix/18_public.ipynb #ac037eff
 import warnings
@@ -33,6 +33,8 @@ _PUBLIC = {
     "score": "evaluation.overlap",
     "Run": "report.runs",
     "run": "launch",
+    "judge": "evaluation.judge",
+    "compare": "comparing",
 }
 # nbdev makes `__all__` from this list, which has to be a literal.
 _all_ = [
@@ -52,6 +54,8 @@ _all_ = [
     "score",
     "Run",
     "run",
+    "judge",
+    "compare",
 ]
 
 

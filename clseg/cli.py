@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
 
-from .basics import InputError, duration, notice, plain_fields
+from .basics import Faults, InputError, duration, notice, plain_fields
 from .experiment.presets import default_out, load_settings
 from .settings import SETTINGS, Decoding, parse
 
@@ -128,13 +128,84 @@ def _cloze(args: argparse.Namespace) -> None:
     right, blind = map(fmean, cloze(*load_model(args.model, args.chat), stories, "cloze").values())
     _print([{"accuracy": right, "accuracy_no_context": blind, "n": len(stories)}], 1)
 
-# %% ../nbs/6_appendix/17_cli.ipynb #5360bdf2
+# %% ../nbs/6_appendix/17_cli.ipynb #6d77d88d
+def _judge(args: argparse.Namespace) -> None:
+    from clseg.stories.readers import read_endings, read_finished, read_stories
+
+    if args.contexts_only and not args.endings:
+        raise InputError("--contexts-only leaves nothing to judge; name the endings with --endings")
+    if args.endings:
+        stories = read_stories(args.file, args.columns, contexts_only=args.contexts_only)
+        endings = read_endings(args.endings, stories)
+    else:
+        stories = [entry.story for entry in read_finished(args.file, args.columns)]
+        endings = [story.ending for story in stories]
+
+    from clseg.engine.models import rounding
+    from clseg.evaluation.judge import Judge
+    from clseg.evaluation.language import warn_if_not_english
+
+    warn_if_not_english(stories)
+    with rounding(True):
+        found = Judge.load(args.model)(stories, endings, "judging")
+    rows = ({name: round(value, 1) for name, value in opinion._asdict().items()} for opinion in found)
+    _print({"id": story.id, **row} for story, row in zip(stories, rows, strict=True))
+
+
+def _judge_train(args: argparse.Namespace) -> None:
+    from clseg.evaluation.ratings import read_labels, read_rated
+    from clseg.report.study import rated_endings
+    from clseg.stories.readers import read_stories
+
+    if not (args.stories or args.ratings or args.study):
+        raise InputError("name what to fit to: --ratings, --study, or --stories for the labels that come with clseg")
+    if bool(args.model) != bool(args.layers):
+        raise InputError("--model and --layers go together")
+    if args.study and len(args.study) < 2:
+        raise InputError("--study takes a key, and then the returned sheets")
+    rated = read_rated(args.ratings, *args.scale) if args.ratings else []
+    rated += rated_endings(args.study[0], args.study[1:]) if args.study else []
+    rated += read_labels(read_stories(args.stories)) if args.stories else []
+
+    from clseg.engine.models import keep_freed_memory
+    from clseg.evaluation.fitting import new_card, train_judge
+    from clseg.evaluation.judge import read_card
+
+    keep_freed_memory()
+    card = new_card(args.model, args.layers) if args.model else read_card(args.like)
+    _print([train_judge(rated, card, Path(args.out).expanduser(), args.cache_dir)], 1)
+
+
+def _judge_check(args: argparse.Namespace) -> None:
+    for name, count in args.most:
+        if not count.isdecimal():
+            raise InputError(f"--most {name} needs a whole number, not '{count}'")
+
+    from clseg.engine.models import keep_freed_memory
+    from clseg.evaluation.checks import check_judge
+
+    keep_freed_memory()
+    most = {name: int(count) for name, count in args.most}
+    _print([check_judge(args.model, Path(args.data_dir).expanduser(), args.cache_dir, most)], 1)
+
+# %% ../nbs/6_appendix/17_cli.ipynb #4cd62f23
+def _compare(args: argparse.Namespace) -> None:
+    changes = {name: parse(name, value) for name, value in args.p} | ({"columns": args.columns} if args.columns else {})
+    named = [("", each) if Path(each).exists() or "=" not in each else each.split("=", 1) for each in args.sources]
+
+    from clseg.comparing import compare
+    from clseg.report.runs import summary
+
+    print(*summary(compare(args.stories, [*map(tuple, named)], args.baseline, args.out, **changes)), sep="\n")
+
+
 def _study_make(args: argparse.Namespace) -> None:
-    from clseg.report.runs import Run
+    from clseg.report.runs import GIVEN, Run
     from clseg.report.study import make_study
 
     run = Run(args.run)
-    usual = [name for name, row in run.metrics["systems"].items() if row["system"] in {"pt", "ft", "gcl", "clseg"}]
+    kinds = {"pt", "ft", "gcl", "clseg", GIVEN}
+    usual = [name for name, row in run.metrics["systems"].items() if row["system"] in kinds]
     systems = parse("systems", args.systems or usual or list(run.metrics["systems"]))
     count = min(200, len(run.stories)) if args.stories is None else args.stories
     key = make_study(run.stories, {s: run.endings(s) for s in systems}, args.out, count, args.raters, args.seed)
@@ -147,7 +218,15 @@ def _study_score(args: argparse.Namespace) -> None:
 
     _print([score_study(args.key, args.sheets)], 1)
 
-# %% ../nbs/6_appendix/17_cli.ipynb #d478f500
+# %% ../nbs/6_appendix/17_cli.ipynb #51c4afcd
+def _study_rate(args: argparse.Namespace) -> None:
+    from clseg.report.rater import Endpoint, rate_study
+
+    if args.parallel < 1 or not 0 < args.timeout < 1e6 or args.retries < 0:
+        raise InputError("--parallel and --timeout must be above 0, and --retries at least 0")
+    print(rate_study(args.key, Endpoint(args.url, args.model, args.key_env, args.timeout, args.retries), args.parallel))
+
+
 def _cache(args: argparse.Namespace) -> None:
     from clseg.experiment.store import Store, entries, prune
 
@@ -184,9 +263,9 @@ def _command(group: Any, name: str, handler: Any, help: str, *positionals: str) 
         command.add_argument(positional, metavar=positional.upper())
     if {"file", "stories"} & set(positionals):
         command.add_argument("--columns", help="name the columns, as in context=a+b,ending=c")
-    if name in {"stories", "generate"}:
+    if name in {"stories", "generate", "judge"}:
         command.add_argument("--contexts-only", action="store_true", help="the last sentence is not an ending")
-    if name in {"run", "fetch", "generate"}:
+    if name in {"run", "fetch", "generate", "compare"}:
         command.add_argument("-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a setting")
     if name in {"run", "fetch"}:
         command.add_argument("preset", metavar="PRESET", nargs="?", default="sample", help="sample, small, paper, …")
@@ -194,15 +273,46 @@ def _command(group: Any, name: str, handler: Any, help: str, *positionals: str) 
         command.add_argument("--chat", action="store_true", help="give the model its chat template")
     return command
 
-# %% ../nbs/6_appendix/17_cli.ipynb #4f59cd89
+# %% ../nbs/6_appendix/17_cli.ipynb #85d0db79
+def _add_judge(commands: Any) -> None:
+    judge = _command(commands, "judge", _judge, "score how well each ending fits its story, as JSON Lines", "file")
+    judge.add_argument("--endings", metavar="FILE", help="judge these, and not the stories' own")
+    fit = _command(commands, "judge-train", _judge_train, "fit a judge to rated endings, in a new folder", "out")
+    fit.add_argument("--ratings", type=Path, metavar="FILE", help="a table of context, ending and rating")
+    fit.add_argument("--scale", nargs=2, type=float, default=[0, 2], metavar=("WORST", "BEST"), help="default: 0 2")
+    fit.add_argument("--study", nargs="+", type=Path, metavar="FILE", help="a study's key, and then its sheets")
+    fit.add_argument("--stories", metavar="FILE", help="roc_train.csv, to use the labels that come with clseg")
+    fit.add_argument("--like", default="large", metavar="NAME", help="read the same states as this judge (large)")
+    fit.add_argument("--model", help="or else read this causal model")
+    fit.add_argument("--layers", nargs="+", type=int, metavar="N", help="at these layers, counted from 1")
+    check = _command(commands, "judge-check", _judge_check, "test a judge on held-out labels, as JSON", "data_dir")
+    check.add_argument("--most", nargs=2, action="append", default=[], metavar=("SET", "N"), help="use part of a set")
+    for command in judge, check:
+        command.add_argument("--model", default="large", metavar="NAME", help="large (the default), small, or a folder")
+    for command in fit, check:
+        command.add_argument("--cache-dir", type=Path, default=Path("~/.cache/clseg-states"), help="for hidden states")
+
+
 def _add_study(commands: Any) -> None:
     study = commands.add_parser("study", help="make or score a human study").add_subparsers(required=True)
     make = _command(study, "make", _study_make, "write blinded pages and sheets from a run folder", "run")
     make.add_argument("--out", type=Path, default=Path("study"), help="a new folder (default: study)")
-    make.add_argument("--systems", help="names with commas between (default: pt,ft,gcl,clseg)")
+    make.add_argument(
+        "--systems", help="names with commas between (default: pt,ft,gcl,clseg, or all that were compared)"
+    )
     make.add_argument("--stories", type=int, help="how many (default: 200, or all if there are fewer)")
     make.add_argument("--raters", type=int, default=3)
     make.add_argument("--seed", type=int, default=0)
+    rate = _command(study, "rate", _study_rate, "have a large model fill in a sheet, marked as model-rated")
+    rate.add_argument("key", metavar="KEY", type=Path, help="the study's key.json")
+    rate.add_argument("--url", required=True, help="an OpenAI-compatible endpoint, such as http://localhost:8080/v1")
+    rate.add_argument("--model", required=True, help="the model's name there")
+    rate.add_argument("--key-env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds the API key")
+    rate.add_argument("--parallel", type=int, default=4, help="requests at once (default: 4)")
+    rate.add_argument("--timeout", type=float, default=120, help="seconds to wait for a reply (default: 120)")
+    rate.add_argument(
+        "--retries", type=int, default=5, help="after a rate limit, time-out or server error (default: 5)"
+    )
     score = _command(study, "score", _study_score, "score the returned sheets, as JSON")
     score.add_argument("key", metavar="KEY", type=Path)
     score.add_argument("sheets", metavar="SHEET", type=Path, nargs="+")
@@ -251,6 +361,13 @@ def parser() -> argparse.ArgumentParser:
     score = _command(commands, "score", _score, "BLEU, ROUGE and METEOR, as JSON", "endings", "stories")
     score.add_argument("--recipe", default="standard", choices=["standard", "openmeva"])
     _command(commands, "cloze", _cloze, "Story Cloze accuracy, as JSON", "model", "file")
+    _add_judge(commands)
+    versus = _command(commands, "compare", _compare, "write the report for endings that were made anywhere", "stories")
+    versus.add_argument("sources", metavar="SOURCE", nargs="+", help="a file of endings or a run folder, or NAME=PATH")
+    versus.add_argument(
+        "--baseline", metavar="NAME", help="what the others are set against (default: control, or the first)"
+    )
+    versus.add_argument("--out", metavar="DIR", help="the run folder (default: under runs/)")
     _add_study(commands)
     _add_bench(commands)
     cache = _command(commands, "cache", _cache, "list the cached stages, or prune those that are old or damaged")
@@ -275,7 +392,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError, FloatingPointError) as error:
-        notice(f"clseg: error: {' '.join(str(error).splitlines())}")
+        lines = str(error).splitlines()
+        for line in lines if isinstance(error, Faults) else [" ".join(lines)]:
+            notice(f"clseg: error: {line}")
         bad_path = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
         return 2 if isinstance(error, InputError | bad_path) else 1
     return 0

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .basics import InputError, digest, notice, plain_fields, progress_style, write_jsonl, write_text
-from .experiment.presets import default_out, load_settings, shipped
+from .basics import InputError, digest, notice, plain_fields, progress_style, shipped, write_jsonl, write_text
+from .experiment.presets import default_out, load_settings
 from .report.receipt import is_up_to_date, write_receipt
 from .report.runs import Run, earlier_run, publishing
 from .settings import Settings

@@ -45,6 +45,10 @@ class Experiment:
         with naming_the_fetch(preset, changes), downloads(settings.download):
             self.pipeline = Pipeline(settings)
             self._check(self.pipeline.remaining)
+        self._hold()
+
+    def _hold(self) -> None:
+        """Take the run folder and the stages, until the report is written."""
         make_folder(self.out)
         with ExitStack() as held:
             try:

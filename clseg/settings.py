@@ -38,13 +38,13 @@ class DataSettings:
     eval_split: str = _setting("test", "The stories to score.", choices=("test", "val"))
     max_train: int = _setting(0, "Use this many training stories; 0 for all.")
     max_test: int = _setting(0, "Score this many stories; 0 for all.")
-    max_judged: int = _setting(0, "Of those, how many get perplexity, order and contradiction scores; 0 for all.")
+    max_judged: int = _setting(0, "Of those, how many get fit, perplexity, order and contradiction; 0 for all.")
     max_compared: int = _setting(
         0, "Compare this many training stories' negatives with the base model's own ending; 0 for all.", later=True
     )
     max_val: int = _setting(256, "Validate and tune on this many validation stories; 0 for all.", later=True)
     max_pairs: int = _setting(0, "Use this many TimeTravel pairs; 0 for all.")
-    max_cloze: int = _setting(0, "Use this many stories of each Story Cloze set; 0 for all.")
+    max_cloze: int = _setting(0, "Use this many stories of each Story Cloze set, and crossed pairs; 0 for all.")
     max_sst2: int = _setting(0, "Fine-tune the sentiment model on this many SST-2 rows; 0 for all.", later=True)
     cloze_dev: int = _setting(
         0,
@@ -197,6 +197,12 @@ class DecodingSettings(Writing):
 
     negative_decoding: str = _setting("greedy", "How the negatives are written.")
     recipe: str = _setting("standard", "The metric recipe of the significance tests.", choices=("standard", "openmeva"))
+    judge_model: str = _setting(
+        "large", "The judge of `fit`: large, small, a folder from `clseg judge-train`, or none.", later=True
+    )
+    primary: str = _setting(
+        "fit", "The one measure that the verdict leads with, and that is corrected apart from the rest.", later=True
+    )
     nli_model: str = _setting("cross-encoder/nli-deberta-v3-xsmall", "The judge of contradiction.")
     case_ids: tuple[str, ...] = _setting((), "The ids of the case study's stories; the first three if empty.")
 

@@ -1,6 +1,7 @@
 """Tiny random models for logic, and the paths of the sample and of the real corpora."""
 
 import os
+import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,6 +39,16 @@ def stories():
     return clseg.read_stories(SAMPLE / "roc_train.csv")
 
 
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0)
+
+
 def save_tiny_models(folder):
     corpus = clseg.read_stories(SAMPLE / "roc_train.csv")
     _, tokenizer = random_gpt2(corpus, n_embd=4, n_layer=1, n_head=1)
@@ -62,6 +73,18 @@ def tiny_models(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_judge(tiny_models, stories, tmp_path_factory):
+    """A head on the tiny model, fitted to SYNTHETIC labels."""
+    from clseg.evaluation.fitting import new_card, train_judge
+    from clseg.evaluation.ratings import Rated
+
+    rated = [Rated(s, text, label) for s in stories for text, label in ((s.ending, 2), (s.context[0], 0))]
+    folder = tmp_path_factory.mktemp("judge")
+    train_judge(rated, new_card(str(tiny_models / "gpt2"), (1, 2)), folder / "judge", folder / "cache")
+    return folder / "judge"
+
+
 @pytest.fixture
 def tiny(tiny_models):
     return clseg.load_model(tiny_models / "gpt2")
@@ -76,7 +99,7 @@ def tiny_settings(models, cache):
     names = {"model": "gpt2", "sentiment_model": "sentiment", "nli_model": "nli"}
     names |= {"verifier_model": "verifier", "embedding_model": "sentiment"}
     paths = {setting: str(models / name) for setting, name in names.items()}
-    return paths | {"cache_dir": str(cache), "max_new_tokens": 6, "helper_epochs": 1, "lr": 1e-3}
+    return paths | {"cache_dir": str(cache), "max_new_tokens": 6, "helper_epochs": 1, "lr": 1e-3, "judge_model": "none"}
 
 
 @pytest.fixture

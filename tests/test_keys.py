@@ -26,6 +26,7 @@ def test_only_what_rests_on_written_text_has_a_new_key(preset, request, monkeypa
     monkeypatch.setattr("clseg.experiment.arms.signature", lambda recipe: recipe)
     changes = {} if preset == "sample" else {"data_dir": request.getfixturevalue("corpora")}
     stages, wrong = Pipeline(load_settings(preset, **changes)).stages.values(), set()
+    stages = [stage for stage in stages if stage.kind not in {"fit", "crossed"}]  # measures that format 1 lacks
     for stage in stages:
         if re.fullmatch(WRITTEN, stage.name) or wrong & {other.key for other in stage.inputs.values()}:
             wrong.add(stage.key)

@@ -22,22 +22,22 @@ GCL = {"negatives gcl", "train gcl"}
 FILTER = {"filter Story Cloze", "train reverser"} | RS
 BASE = {"train base", "train control"} | SCL | SO | CR
 TRAINED = BASE | RS | {"train counterfactual", "train reverser"}
-MEASURES = {"endings", "overlap", "judgements", "cloze", "gold_likelihood"}
-WRITTEN = {"endings", "overlap", "judgements"}
+MEASURES = {"endings", "overlap", "judgements", "cloze", "gold_likelihood", "fit", "crossed"}
+WRITTEN = {"endings", "overlap", "judgements", "fit"}
 COPY = object()  # stands for the same model with one more file, so with another revision
 
 # For each setting: a new value, the stages of the method that it must invalidate, and PT's measures that it must.
 EFFECTS = {
     "data_dir": (SAMPLE, set(), set()),
     "download": (False, set(), set()),
-    "stories": (SAMPLE / "roc_train.csv", TRAINED - {"train reverser"} | GCL, MEASURES - {"cloze"}),
+    "stories": (SAMPLE / "roc_train.csv", TRAINED - {"train reverser"} | GCL, MEASURES - {"cloze", "crossed"}),
     "columns": ("id=storyid", set(), set()),
-    "eval_split": ("val", set(), MEASURES - {"cloze"}),
+    "eval_split": ("val", set(), MEASURES - {"cloze", "crossed"}),
     "max_train": (40, BASE | RS | GCL, set()),
-    "max_test": (5, set(), MEASURES - {"cloze"}),
-    "max_judged": (5, set(), {"judgements", "gold_likelihood"}),
+    "max_test": (5, set(), MEASURES - {"cloze", "crossed"}),
+    "max_judged": (5, set(), {"judgements", "gold_likelihood", "fit"}),
     "max_pairs": (5, {"train counterfactual"} | CR, set()),
-    "max_cloze": (5, FILTER, {"cloze"}),
+    "max_cloze": (5, FILTER, {"cloze", "crossed"}),
     "max_val": (2, set(), set()),
     "warmup": (0.1, TRAINED, set()),
     "weight_decay": (0.1, TRAINED, set()),
@@ -81,6 +81,8 @@ EFFECTS = {
     "temperature": (0.5, set(), set()),
     "recipe": ("openmeva", set(), set()),
     "nli_model": (COPY, set(), {"judgements"}),
+    "judge_model": ("small", set(), {"fit"}),
+    "primary": ("cloze", set(), set()),
     "case_ids": ("sample-60", set(), set()),
 } | {s.name: ({bool: True, str: "other"}.get(s.type, 7), set(), set()) for s in fields(MachineSettings)}
 EFFECTS["report_to"] = ("tensorboard", set(), set())
@@ -97,8 +99,8 @@ def invalidated(before, after):
 @pytest.mark.parametrize(
     "name", [name for name in SETTINGS if name not in {*vars(RecipeSettings()), "keep_best", "patience", "chat"}]
 )
-def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
-    value, method, measures = EFFECTS[name]
+def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, tmp_path):
+    (value, method, measures), quick["judge_model"] = EFFECTS[name], tiny_judge
     if value is COPY:
         value = shutil.copytree(quick.get(name, quick["model"]), tmp_path / "copy")
         assert invalidated(quick, quick | {name: value}) == (set(), set())  # a model's path does not matter
@@ -109,7 +111,7 @@ def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path)
 @pytest.mark.parametrize("rule, name", [("beam", "beams"), ("nucleus", "top_p"), ("nucleus", "temperature")])
 def test_a_rules_own_settings_count_when_it_is_used(quick, rule, name):
     quick |= {"decoding": rule}
-    assert invalidated(quick, quick | {name: EFFECTS[name][0]}) == (set(), WRITTEN)
+    assert invalidated(quick, quick | {name: EFFECTS[name][0]}) == (set(), WRITTEN - {"fit"})
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,7 @@ def test_the_pretrained_model_can_be_scored_with_nothing_trained(quick, tmp_path
     run = finished(tmp_path / "run", **quick, systems="pt", control=False)
     assert list(run.metrics["systems"]) == ["pt", "copy_first", "copy_last"] and not run.metrics["verdict"]
     assert not [key for key in run.manifest["stages"] if key.startswith("model")]
-    assert "pt (published)" in (run.path / "report.html").read_text()
+    assert "<td>pt</td>" in (run.path / "report.html").read_text()
 
 
 def test_own_stories_with_own_negatives_stay_text_in_the_report(quick, tmp_path, stories):

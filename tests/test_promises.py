@@ -34,6 +34,8 @@ PUBLIC = {
     "score": "endings references recipe",
     "Run": "path",
     "run": "preset out changes",
+    "judge": "stories endings model",
+    "compare": "stories endings baseline out changes",
 }
 
 
@@ -79,7 +81,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 LAYERS = ["basics", "settings", "stories", "engine", "method", "evaluation", "experiment", "report"]
-LAYERS += ["notebook", "launch", "bench", "cli"]
+LAYERS += ["notebook", "comparing", "launch", "bench", "cli"]
 
 
 def upward_imports(source, layer):

@@ -2,15 +2,11 @@
 
 import csv
 import json
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from clseg.report.rating_page import SCALES, rating_page
-
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 
 LABELS = {"format": "1", "study": "study0", "rater": "rater1"}
 ROWS = [LABELS | {"item": f"item{n}", "context": "Once.", "ending": f"End {n}."} for n in (1, 2, 3)]
@@ -18,12 +14,6 @@ VERSION1 = "clseg/1/study0/rater1"
 DEAF = "addEventListener('storage', event => event.stopImmediatePropagation())"
 BLOCKED = "Object.defineProperty(window, 'localStorage', {get() { throw new Error('denied'); }})"
 FULL = "window.setItem = Storage.prototype.setItem; Storage.prototype.setItem = () => { throw new Error('full'); }"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0)
 
 
 @pytest.fixture
@@ -53,6 +43,7 @@ def press(page, keys):
 
 def exported(page):
     """Each ending's five ratings, with - for a gap, and the first letter of its fault."""
+    page.evaluate("() => { window.confirm = () => true; }")
     with page.expect_download() as download:
         press(page, "e")
     rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
@@ -93,8 +84,8 @@ def test_reopening_goes_on_at_the_first_gap(tab):
 @pytest.mark.parametrize(
     "keys, expected",
     [
-        ("33333t>11", ["33333", "11---", "-----"]),
-        ("t33333>11111>22", ["33333", "11111", "22---"]),
+        ("33333ttt>11", ["33333", "11---", "-----"]),
+        ("ttt33333>11111>22", ["33333", "11111", "22---"]),
         (">>33333>01230c", ["-----", "-----", "33333"]),
         (">>33>00", ["-----", "-----", "33---"]),
         (">>33333>^^0", ["-----", "-----", "33330"]),
@@ -113,7 +104,7 @@ def test_keys_replace_an_answer_only_when_asked(tab, keys, expected):
 
 def test_a_click_or_the_space_bar_replaces_an_answer(tab):
     page = tab()
-    press(page, "33333t ")
+    press(page, "33333ttt ")
     page.click("[data-field=order][value='1']")
     press(page, "2")
     assert exported(page)[0] == "03133" and "first move" not in page.inner_text("#hint")
@@ -164,3 +155,34 @@ def test_answers_are_stored_again_when_storage_returns_or_is_cleared(tab):
     page.evaluate("localStorage.clear()")
     press(page, "3")
     assert not page.inner_text("#warning") and exported(tab())[0] == "0123-"
+
+
+def test_the_instructions_come_first_and_make_way(tab):
+    page = tab()
+    assert page.inner_text("body").startswith("Rate story endings: instructions") and page.is_visible("text=Start")
+    page.click("text=Start")
+    assert not page.is_visible("text=Start")
+    press(page, "1")
+    assert not tab().is_visible("text=Start")
+
+
+def test_on_a_phone_next_shows_the_new_ending(tab):
+    page = tab()
+    page.set_viewport_size({"width": 360, "height": 560})
+    page.click("button:text-is('Next')")
+    expect(page.locator("#ending")).to_have_text("End 2.")
+    expect(page.locator("#ending")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_an_unfinished_export_is_questioned_and_the_end_is_announced(tab):
+    page, asked, downloads = tab(), [], []
+    page.on("dialog", lambda dialog: (asked.append(dialog.message), dialog.dismiss()))
+    page.on("download", lambda download: downloads.append(download))
+    press(page, "33333>1e")
+    assert not page.is_visible("#done")
+    press(page, "1111>22222")
+    assert page.is_visible("#done")
+    with page.expect_download():
+        press(page, "e")
+    assert len(asked) == len(downloads) == 1 and asked[0].startswith("2 of 3 endings are not fully rated")

@@ -2,14 +2,12 @@
 
 import csv
 import json
-import os
-import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import clseg
+from clseg.cli import main
 from clseg.report.rating_page import SCALES
 from clseg.report.study import agreement, make_study, score_study
 
@@ -92,15 +90,20 @@ def test_alpha_on_real_ratings(corpora):
     assert agreement(votes, "nominal") == pytest.approx(0.1532, abs=1e-4)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_in_a_real_browser(tmp_path):
+def test_each_unfinished_sheet_gets_one_line(tmp_path, stories, capsys):
+    endings = {name: {s.id: s.context[n] for s in stories} for n, name in enumerate(ENDINGS)}
+    key = make_study(stories, endings, tmp_path, count=30)
+    assert main(["study", "score", str(key), *map(str, sorted(tmp_path.glob("raters/rater[12].csv")))]) == 2
+    first, second, third = capsys.readouterr().err.splitlines()
+    assert first.endswith("rater1.csv, line 2: fluency is missing; 60 of this sheet's 60 endings are unfinished")
+    assert "rater2.csv" in second and "rater3 is missing 60 items" in third
+
+
+def test_the_page_in_a_real_browser(tmp_path, browser):
     key = make_study(STORIES, ENDINGS, tmp_path, count=2, raters=1)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0
-        )
-        page, shown, errors = browser.new_page(offline=True), [], []
-        page.on("pageerror", errors.append)
+    with browser.new_page(offline=True) as page:
+        shown, errors = [], []
+        page.on("pageerror", lambda error: errors.append(error))
         page.goto((tmp_path / "raters" / "rater1.html").as_uri())
         for number in range(3):
             assert f"Ending {number + 1} of 3; {number} rated" in page.inner_text("#progress")
@@ -112,7 +115,6 @@ def test_the_page_in_a_real_browser(tmp_path):
         with page.expect_download() as download:
             page.keyboard.press("e")
         download.value.save_as(tmp_path / "synthetic.csv")
-        browser.close()
     assert "'" + HOSTILE in [row["ending"] for row in read(tmp_path / "synthetic.csv")]
     result = score_study(key, [tmp_path / "synthetic.csv"])
     assert list(result["table2_mean"]["beta_system"].values()) == [1.5, 2, 2.5, 3, 1.5]

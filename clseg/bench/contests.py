@@ -25,7 +25,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..basics import FORMAT, InputError, notice, progress, write_jsonl
+from ..basics import FORMAT, InputError, notice, progress, shipped, write_jsonl
 from . import rivals
 from ..engine.decoding import generate
 from ..engine.kernels import is_wide
@@ -45,7 +45,6 @@ from clseg.engine.models import (
 from ..engine.packing import Encoded, encode, micro_batches, pack
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer
-from ..experiment.presets import shipped
 from ..method.objectives import dpo
 from ..method.scl import unlikelihood
 from ..method.training import Referenced, story_loss

@@ -123,6 +123,7 @@ def whole_run(corpus: Sequence[Story], size: int) -> dict[str, Any]:
             "lr": 1e-2,
             "sentiment_lr": 1e-2,
             "micro_tokens": 8192,
+            "judge_model": "none",
         }
         changes |= write_models(folder, corpus)
         with sampling() as seconds:

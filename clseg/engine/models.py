@@ -6,7 +6,7 @@
 __all__ = ['Model', 'processes', 'hardware', 'free_the_gpu', 'keep_freed_memory', 'fuse_gelu', 'load_model', 'load_classifier',
            'load_encoder', 'end_tokens', 'without_preferences', 'save_model', 'window', 'has_bfloat16', 'precision',
            'centre_of', 'rounding', 'evaluating', 'memory_advice', 'rows_that_fit', 'in_batches', 'classify',
-           'contradiction_label', 'contradicts', 'embed']
+           'contradiction_label', 'contradicts', 'contradiction_chances', 'embed']
 
 # %% ../../nbs/5_engine/03_models.ipynb #33bd6c0d
 import ctypes
@@ -293,7 +293,15 @@ def contradicts(
     wanted = contradiction_label(model.config)
     return [label == wanted for label in classify(model, tokenizer, contexts, endings, name)]
 
-# %% ../../nbs/5_engine/03_models.ipynb #66382be0
+# %% ../../nbs/5_engine/03_models.ipynb #e09f72cf
+def contradiction_chances(
+    model: Model, tokenizer: Tokenizer, contexts: Sequence[str], endings: Sequence[str]
+) -> list[float]:
+    """The probability that it gives to contradiction."""
+    wanted = contradiction_label(model.config)
+    return _read(model, tokenizer, contexts, endings, "", lambda out, mask: out.logits.softmax(1)[:, wanted]).tolist()
+
+
 def embed(model: Model, tokenizer: Tokenizer, texts: Sequence[str], name: str = "") -> Tensor:
     """A unit vector for each text: the direction of the mean of its tokens' last hidden states."""
     sums = _read(model, tokenizer, texts, None, name, lambda out, mask: (out[0].float() * mask[..., None]).sum(1))

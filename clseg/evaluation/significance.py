@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import wilcoxon
 
 from .measures import MEASURES, Measure
+from ..method.systems import COPIES
 
 # %% ../../nbs/2_beyond/02_controls.ipynb #de85f3ad
 @dataclass(frozen=True)
@@ -80,22 +81,34 @@ def holm(differences: Sequence[Difference]) -> list[Difference]:
 
 # %% ../../nbs/2_beyond/02_controls.ipynb #3de1cd7a
 def compare(
-    scores: Mapping[str, Mapping[str, ArrayLike]], measures: Mapping[str, Measure] = MEASURES
+    scores: Mapping[str, Mapping[str, ArrayLike]],
+    measures: Mapping[str, Measure] = MEASURES,
+    baseline: str = "control",
+    primary: str = "",
 ) -> list[Difference]:
-    """Every system against `scores["control"]` on every measure that it has, corrected as one family."""
-    pairs = [(name, m) for name in scores if name != "control" for m in measures if np.size(scores[name].get(m, []))]
-    return holm(_differences({(name, m): (scores[name][m], scores["control"][m]) for name, m in pairs}, RESAMPLES))
+    """Every system against the baseline on every measure that both have, each family corrected by itself."""
+    shared = [m for m in sorted(measures, key=lambda m: m != primary) if np.size(scores[baseline].get(m, []))]
+    pairs = [(name, m) for name in scores if name != baseline for m in shared if np.size(scores[name].get(m, []))]
+    families: dict[str, list[Difference]] = {}
+    for found in _differences({(name, m): (scores[name][m], scores[baseline][m]) for name, m in pairs}, RESAMPLES):
+        family = "copies" if found.system in COPIES else "primary" if found.measure == primary else "others"
+        families.setdefault(family, []).append(found)
+    corrected = {(each.system, each.measure): each for family in families.values() for each in holm(family)}
+    return [corrected[pair] for pair in pairs]
 
 
-def verdict(system: str, differences: Sequence[Difference], measures: Mapping[str, Measure] = MEASURES) -> str:
-    """What the comparisons show about one system, in words."""
-    parts, words = [], {1: "better", -1: "worse", 0: "different"}
+def verdict(
+    system: str, differences: Sequence[Difference], measures: Mapping[str, Measure] = MEASURES, primary: str = ""
+) -> str:
+    """What the comparisons show about one system, in words. The primary measure's size is given whatever it is."""
+    own, parts, words = [d for d in differences if d.system == system], [], {1: "better", -1: "worse", 0: "different"}
+
+    def said(d: Difference) -> str:
+        word = words[np.sign(d.difference * measures[d.measure].better)] if d.detected else "no detectable change in"
+        return f"{word} {measures[d.measure].label} ({d.difference:+.2f}, interval {d.low:+.2f} to {d.high:+.2f})"
+
+    parts += [f"Primary: {said(d)}." for d in own if d.measure == primary]
     for title in dict.fromkeys(row.group for row in measures.values() if row.group):
-        found = [
-            f"{words[np.sign(d.difference * row.better)]} {row.label} "
-            f"({d.difference:+.2f}, interval {d.low:+.2f} to {d.high:+.2f})"
-            for d in differences
-            if d.system == system and (row := measures[d.measure]).group == title and d.detected
-        ]
-        parts.append(f"{title}: {'; '.join(found) or 'no detectable difference'}.")
+        if group := [d for d in own if measures[d.measure].group == title and d.measure != primary]:
+            parts.append(f"{title}: {'; '.join(said(d) for d in group if d.detected) or 'no detectable difference'}.")
     return " ".join(parts)

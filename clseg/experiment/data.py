@@ -11,11 +11,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ..basics import InputError
-from .presets import shipped
+from ..basics import InputError, shipped
 from ..method.counterfactual import counterfactual_examples
 from ..settings import Settings
-from ..stories.corpora import HeldOut, local_first, locate, read_sst2, read_timetravel
+from ..stories.corpora import HeldOut, local_first, locate, read_crossed, read_sst2, read_timetravel
 from ..stories.readers import read_cloze, read_finished, read_split
 from ..stories.story import Split, Story, shuffled
 
@@ -29,7 +28,17 @@ class Data:
 
     def snapshot(self) -> dict[str, Any]:
         """What has been read so far, for another process to use whatever becomes of the files."""
-        used = ("train", "scored", "pairs", "cloze_train", "cloze_scored", "sst2", "sst2_check", "validation")
+        used = (
+            "train",
+            "scored",
+            "pairs",
+            "cloze_train",
+            "cloze_scored",
+            "crossed",
+            "sst2",
+            "sst2_check",
+            "validation",
+        )
         return {name: vars(self)[name] for name in used if name in vars(self)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
@@ -126,6 +135,17 @@ class Data:
         choosing = self.settings.eval_split == "val" and self.settings.cloze_dev
         name, read = ("held-out", self._cloze_dev) if choosing else ("test", self._cloze_test)
         return self._take(f"Story Cloze {name} stories", read, read, self.settings.max_cloze)
+
+    @cached_property
+    def crossed(self) -> list[Story]:
+        """Crossed pairs, one story after the other, less those with a training story. Without their file, none."""
+        folder = shipped("data/sample") if self.settings.data_dir == "sample" else Path(self.settings.data_dir)
+        if not (path := folder.expanduser() / "pasta_crossed_pairs.jsonl").exists():
+            return []
+        read, seen = {first: second for first, second in read_crossed(path)}, HeldOut(self.split.train)
+        kept = [first for first, second in read.items() if len(seen.remove_stories([first, second])) == 2]
+        used = self._take("crossed pairs", list(read), kept, self.settings.max_cloze) if kept else []
+        return [story for first in used for story in (first, read[first])]
 
     @cached_property
     def sst2(self) -> list[tuple[str, int]]:

@@ -12,7 +12,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -204,6 +204,7 @@ class Forecast:
 
     def __init__(self, plan: Plan, probing: bool) -> None:
         self.plan, self.settings, self.tokenizer = plan, plan.settings, plan.tokenizer(plan.settings.model)
+        self.probing = probing
         self.resident = psutil.Process().memory_info().rss * (not torch.cuda.is_available())
         writers, some = (self.settings.model, self.settings.counterfactual_model), plan.data.scored
         self.shape = cache(lambda name: Shape.of(_skeleton(load_config(name), name in writers)))
@@ -251,10 +252,30 @@ class Forecast:
         )
         return Cost(seconds, memory=self.resident + 4 * (1.5 * shape.weights + numbers + 16 * held * shape.width))
 
+    @cached_property
+    def _judge(self) -> tuple[float, float]:
+        """The seconds that the judge takes for a token, and its bytes."""
+        card = self.plan.panel.card
+        assert card
+        config = load_config(card.files(weights=False))
+        shape = Shape.of(_skeleton(config, writes=True))
+        body = shape.body * max(card.layers) / shape.layers
+        rate = (
+            probe(config, False, self.tokenizer, self.plan.data.scored, self.settings.bf16) if self.probing else _USUAL
+        )
+        return 2 * body * rate["score"], 4 * 1.5 * (body + shape.head)
+
+    def _judging(self, work: Work) -> Cost:
+        (seconds, size), tokens = self._judge, Tokens.of(self.tokenizer, work)
+        return Cost(seconds * len(work.stories) * (tokens.context + tokens.ending), memory=self.resident + size)
+
     def __call__(self, stage: Stage) -> Cost:
         """What making this stage takes: its work, and loading and saving its models."""
-        cost = sum((self._work(work, stage.facts) for work in stage.work if work.stories), Cost(memory=self.resident))
-        loaded = sum(4 * self.shape(name).weights for name in {origin(work.model) for work in stage.work})
+        works = [work for work in stage.work if work.action != "judge"]
+        costs = [self._work(work, stage.facts) for work in works if work.stories]
+        costs += [self._judging(work) for work in stage.work if work.action == "judge"]
+        cost = sum(costs, Cost(memory=self.resident))
+        loaded = sum(4 * self.shape(name).weights for name in {origin(work.model) for work in works})
         return cost + Cost(0.1 + bool(loaded) + loaded / 2e9 + cost.disk / 2e8)
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #d976ef48

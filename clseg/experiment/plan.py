@@ -9,7 +9,7 @@ __all__ = ['Source', 'WRITING', 'voices', 'content', 'shard_size', 'write_in_sha
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..engine.models import Model, load_model, processes
 from ..engine.origins import load_tokenizer, revision
 from ..engine.tokens import Tokenizer, as_chat, has_conventions
 from .data import Data
+from .panel import Panel
 from .plugins import Catalogue, load_catalogue
 from .store import Stage, Store, T
 from ..method.counterfactual import Writer
@@ -83,6 +84,11 @@ class Plan:
     def of(cls, settings: Settings) -> "Plan":
         """The plan that these settings give."""
         return cls(settings, Data(settings), Store(settings.cache_dir), load_catalogue(settings.plugin))
+
+    @cached_property
+    def panel(self) -> Panel:
+        """The judge, as this plan's stages share it."""
+        return Panel(self.settings, self.store)
 
     def path(self, source: Source) -> str:
         """What to load the model from."""

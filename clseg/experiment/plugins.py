@@ -75,7 +75,7 @@ _TABLES: dict[str, tuple[Mapping[str, Any], Any, Collection[str]]] = {
     "MEASURES": (
         MEASURES,
         Measure,
-        {*MEASURES, "bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system"},
+        {*MEASURES, "fit_good", "fit_wrong", "bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system"},
     ),
 }
 

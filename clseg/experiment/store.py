@@ -104,7 +104,7 @@ class Role(Enum):
 class Work:
     """Roughly what a model has to do for a stage."""
 
-    action: Literal["train", "score", "write", "read"]
+    action: Literal["train", "score", "write", "read", "judge"]
     model: "Stage | str"
     stories: Sequence[Story]
     times: float = 1  # passes over the stories; for writing, endings a story

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NEGATIVES', 'HELPERS', 'SYSTEMS', 'HARD', 'READY', 'COPIES', 'own', 'Kind', 'parameters_of', 'asked_for', 'Helper',
-           'sample_negatives', 'System', 'Recipe']
+           'sample_negatives', 'System', 'Recipe', 'describe']
 
 # %% ../../nbs/2_beyond/06_systems.ipynb #2d42f8c9
 import inspect
@@ -165,3 +165,33 @@ class Recipe:
         """The recipe of the system `hard`."""
         system = System(settings.hard_negatives, settings.hard_objective)
         return cls(system, **settings.pick(*(each.name for each in fields(cls)[1:])))
+
+# %% ../../nbs/2_beyond/06_systems.ipynb #f5520388
+_ABOUT = {
+    "pt": "The pretrained model, with no training.",
+    "ft": "The model fine-tuned on the gold endings.",
+    "control": "Trained for the same steps as the systems with negatives, on the gold endings alone.",
+    "copy_first": "No model: the context's first sentence, copied. It shows what a score is worth.",
+    "copy_last": "No model: the context's last sentence, copied.",
+}
+_IN_WORDS = {
+    "so": "endings for a shuffled context (SO)",
+    "cr": "endings for a counterfactual context (CR)",
+    "rs": "endings of the opposite sentiment (RS)",
+    "gcl": "damaged gold endings (GCL)",
+    "own": "the negatives that came with the stories",
+    "sampled": "the model's own samples",
+    "other": "other stories' endings",
+    "similar": "similar stories' endings",
+    "opposite": "similar stories' endings of the opposite sentiment",
+}
+
+
+def describe(system: str, recipe: Recipe | None = None) -> str:
+    """What a system is, in a sentence; nothing if that is not known."""
+    own = recipe.system if recipe else SYSTEMS.get(system)
+    if system in _ABOUT or not own:
+        return _ABOUT.get(system, "")
+    against = ", ".join(_IN_WORDS.get(kind, f"negatives of the kind {kind}") for kind in own.negatives) or "nothing"
+    opening = "The paper's method. " * (system == "clseg")
+    return f"{opening}Trained on the gold endings and against {against}, under {own.objective.replace('_', ' ')}."

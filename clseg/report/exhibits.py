@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OVERLAP_COLUMNS', 'ABLATION_COLUMNS', 'PUBLISHED_TABLE_1', 'PUBLISHED_TABLE_3', 'NEGATIVE_COLUMNS', 'FIGURES',
            'measures_of', 'consistency_columns', 'markdown', 'frame', 'beside_published', 'difference_table',
-           'negative_table', 'tables', 'differences', 'losses', 'validation', 'negatives', 'sweep']
+           'negative_table', 'on_rocstories', 'tables', 'differences', 'losses', 'validation', 'negatives', 'sweep']
 
 # %% ../../nbs/4_reports/03_exhibits.ipynb #5366c95b
 import math
@@ -20,7 +20,8 @@ from ..basics import read_versioned
 from ..engine.loop import terms_of
 from ..engine.records import Log
 from ..evaluation.measures import MEASURES, Measure, overlap
-from .runs import Run, read_rows
+from ..method.systems import describe
+from .runs import Run, is_comparison, read_rows
 
 # %% ../../nbs/4_reports/03_exhibits.ipynb #d2c37cc2
 OVERLAP_COLUMNS = {"bleu": "BLEU"}
@@ -45,6 +46,7 @@ NEGATIVE_COLUMNS |= {
     "compared": "out of",
     "flipped": "flipped",
 }
+_FIT = {"fit": "fit", "fit_good": "good", "fit_wrong": "wrong"}
 _SURFACE = {"length": "words", "copy_rate": "copied", "repetition": "repeated"}
 
 # %% ../../nbs/4_reports/03_exhibits.ipynb #09b7cc8b
@@ -55,12 +57,11 @@ def measures_of(metrics: Mapping[str, Any]) -> dict[str, Measure]:
 
 def consistency_columns(metrics: Mapping[str, Any]) -> dict[str, str]:
     """Every measure that has no table of its own, those of one function side by side."""
-    shown = {
-        name: row for name, row in measures_of(metrics).items() if row.function is not overlap and name != "gold_loss"
-    }
+    taken = {name for row in metrics["systems"].values() for name in row} - {"fit", "gold_loss"}
+    shown = {name: row for name, row in measures_of(metrics).items() if row.function is not overlap and name in taken}
     functions = [row.function for row in shown.values()]
     names = sorted(shown, key=lambda name: functions.index(shown[name].function))
-    return {name: shown[name].column or name for name in names} | {"perplexity": "perplexity"}
+    return {name: shown[name].column or name for name in names} | {name: name for name in taken & {"perplexity"}}
 
 
 def markdown(table: pd.DataFrame, digits: int = 2) -> str:
@@ -79,13 +80,13 @@ def frame(rows: Mapping[str, Mapping[str, Any]], columns: Mapping[str, str], ind
     return pd.DataFrame(table, pd.Index(list(rows), name=index), list(columns.values()))
 
 
-def beside_published(metrics: Mapping[str, Any], ablations: bool) -> pd.DataFrame:
+def beside_published(metrics: Mapping[str, Any], ablations: bool, comparable: bool = True) -> pd.DataFrame:
     published, columns = (PUBLISHED_TABLE_3, ABLATION_COLUMNS) if ablations else (PUBLISHED_TABLE_1, OVERLAP_COLUMNS)
     rows = {}
     for label, row in metrics["systems"].items():
         if (row["system"] in PUBLISHED_TABLE_3) == ablations:
             rows[label] = row["recipes"]["openmeva"]
-            if row["system"] in published:
+            if comparable and row["system"] in published:
                 rows.pop(f"{row['system']} (published)", None)  # in a sweep it follows the system's last row
                 rows[f"{row['system']} (published)"] = dict(zip(columns, published[row["system"]], strict=True))
     return frame(rows, columns)
@@ -154,25 +155,41 @@ def _case_study(run: Run) -> pd.DataFrame:
         rows += [(case, label, texts[case]) for label, texts in endings.items() if not label.startswith("copy_")]
     return pd.DataFrame(rows, columns=["story", "part", "text"]).set_index("story")
 
-# %% ../../nbs/4_reports/03_exhibits.ipynb #6507f0b2
+# %% ../../nbs/4_reports/03_exhibits.ipynb #cea12ea2
+def on_rocstories(run: Run) -> bool:
+    """Whether the paper's published figures mean anything beside this run's."""
+    settings = run.manifest["settings"]
+    return not (settings["stories"] or settings["data_dir"] == "sample" or is_comparison(run))
+
+
+def _systems(run: Run) -> pd.DataFrame:
+    about = run.metrics.get("about", {})
+    rows = {label: {"it": about.get(label) or describe(row["system"])} for label, row in run.metrics["systems"].items()}
+    return frame(rows, {"it": "what it is"})
+
+
 def tables(run: Run) -> dict[str, pd.DataFrame]:
     """Every table of the report that has rows, by the name of its file."""
     systems, consistency = run.metrics["systems"], consistency_columns(run.metrics)
-    judges = {name: title for name, title in consistency.items() if name in run.metrics["yardsticks"]["cloze_right"]}
+    fit = _FIT if any("fit" in row for row in systems.values()) else {}
+    known = {name for row in run.metrics["yardsticks"].values() for name in row}
+    judges = {name: title for name, title in (fit | consistency).items() if name in known}
     standard = {"bleu1": "BLEU-1", "bleu2": "BLEU-2", "bleu": "BLEU-4"}
     standard |= {key: OVERLAP_COLUMNS[key] for key in ("rouge1_f", "rouge2_f", "rougeL_f", "meteor")}
     counts = {name: name for row in run.metrics["data"].values() for name in row}
     filtered = run.metrics.get("filters", {})
     steps = {name: name for row in filtered.values() for name in row if name != "kept"} | {"kept": "kept"}
     found = {
+        "systems": _systems(run),
+        "fit": frame(systems if fit else {}, fit),
         "consistency": frame(systems, consistency),
         "surface": frame(systems, _SURFACE | {"distinct1": "distinct-1", "distinct2": "distinct-2"}),
         "yardsticks": frame(run.metrics["yardsticks"], judges | _SURFACE, "endings"),
-        "table1": beside_published(run.metrics, ablations=False),
-        "table3": beside_published(run.metrics, ablations=True),
+        "table1": beside_published(run.metrics, False, on_rocstories(run)),
+        "table3": beside_published(run.metrics, True, on_rocstories(run)),
         "standard": frame({label: row["recipes"]["standard"] for label, row in systems.items()}, standard),
         "differences": difference_table(run.metrics),
-        "seeds": frame(run.metrics["seeds"], consistency | {"rougeL_f": "RL-F"}),
+        "seeds": frame(run.metrics["seeds"], fit | consistency | {"rougeL_f": "RL-F"}),
         "negatives": negative_table(run.metrics),
         "filters": frame(filtered, steps, "kind").astype("Int64"),
         "negative_examples": _negative_examples(run),
@@ -185,20 +202,27 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
     return {name: table for name, table in found.items() if len(table)}
 
 # %% ../../nbs/4_reports/03_exhibits.ipynb #3df9423c
-def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Any]]:
-    columns = min(columns, count)
+def _panels(count: int, columns: int, height: float, narrow: bool) -> tuple[Figure, list[Any]]:
+    """A `narrow` figure is for a phone: one column, which needs no shrinking."""
+    columns = 1 if narrow else min(columns, count)
     rows = math.ceil(count / columns)
-    figure = Figure((9, rows * height), layout="constrained")
+    figure = Figure((4 if narrow else 9, rows * height), layout="constrained")
     with sns.axes_style("whitegrid"):
         return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 
-def differences(run: Run) -> Figure | None:
+def _legend(panel: Any, narrow: bool) -> None:
+    place = {"bbox_to_anchor": (0, -0.25), "ncols": 3, "fontsize": 8} if narrow else {"bbox_to_anchor": (1, 1)}
+    sns.move_legend(panel, "upper left", frameon=False, **place)
+
+
+def differences(run: Run, narrow: bool = False) -> Figure | None:
     """Each contrastive system's difference from the control, with its interval."""
     table = pd.DataFrame([row for row in run.metrics["differences"] if row["system"] in run.metrics["verdict"]])
     if table.empty:
         return None
-    figure, panels = _panels(table["measure"].nunique(), 3, 0.9 + 0.22 * table["system"].nunique())
+    table = table.round(9)  # what is smaller is the arithmetic's error, and would get an axis of 1e-17
+    figure, panels = _panels(table["measure"].nunique(), 3, 0.9 + 0.22 * table["system"].nunique(), narrow)
     for panel, (measure, rows) in zip(panels, table.groupby("measure", sort=False), strict=True):
         palette = {True: "C3", False: "C0"}
         sns.scatterplot(rows, x="difference", y="system", hue="detected", palette=palette, legend=False, ax=panel)
@@ -207,25 +231,30 @@ def differences(run: Run) -> Figure | None:
         row = measures_of(run.metrics)[str(measure)]
         panel.set_title(row.label + {1: " (higher is better)", 0: "", -1: " (lower is better)"}[row.better], fontsize=9)
         panel.locator_params(axis="x", nbins=4)
+        if not rows[["low", "high"]].any(axis=None):
+            panel.set_xlim(-1, 1)
         panel.set(xlabel="", ylabel="", ylim=(len(rows) - 0.5, -0.5))
     return figure
 
-# %% ../../nbs/4_reports/03_exhibits.ipynb #f0dfd3b1
-def losses(run: Run) -> Figure | None:
+# %% ../../nbs/4_reports/03_exhibits.ipynb #4265b578
+def losses(run: Run, narrow: bool = False) -> Figure | None:
     """Each term of the loss while each system trained."""
-    return _curves(run, terms_of)
+    return _curves(run, terms_of, narrow)
 
 
-def validation(run: Run) -> Figure | None:
+def validation(run: Run, narrow: bool = False) -> Figure | None:
     """What each validation found. A star marks the weights that were kept."""
     return _curves(
         run,
         lambda entry: {k: v for k, v in entry.items() if "/" in k and isinstance(v, float) and k != "validation/kept"},
+        narrow,
         "o",
     )
 
 
-def _curves(run: Run, pick: Callable[[dict[str, Any]], dict[str, float]], marker: str = "") -> Figure | None:
+def _curves(
+    run: Run, pick: Callable[[dict[str, Any]], dict[str, float]], narrow: bool, marker: str = ""
+) -> Figure | None:
     logs = _logs(run)
     entries = [(name, step, entry) for name, log in logs.items() for step, entry in enumerate(log, 1)]
     rows = [
@@ -233,21 +262,21 @@ def _curves(run: Run, pick: Callable[[dict[str, Any]], dict[str, float]], marker
     ]
     if not rows:
         return None
-    table = pd.DataFrame(rows, columns=["system", "step", "kept", "term", "loss"])
+    table = pd.DataFrame(rows, columns=["system", "step", "kept", "term", "loss"]).round(9)
     span = 1 if marker else math.ceil(table["step"].max() / 200)
     table["step"] = (table["step"] - 1) // span * span + 1  # a long run is averaged into 200 points
-    figure, panels = _panels(table["term"].nunique(), 2, 3.2)
+    figure, panels = _panels(table["term"].nunique(), 2, 3.2, narrow)
     for panel, (term, part) in zip(panels, table.groupby("term", sort=False), strict=True):
         options = {"hue_order": list(logs), "errorbar": None, "legend": panel is panels[-1], "linewidth": 1}
         sns.lineplot(part, x="step", y="loss", hue="system", marker=marker, markersize=4, ax=panel, **options)
         panel.set(title=str(term).replace("/", ": "), ylabel="", xlabel="step")
         if marker:
             panel.scatter("step", "loss", s=90, c="black", marker="*", zorder=3, label="_kept", data=part[part["kept"]])
-    sns.move_legend(panels[-1], "upper left", bbox_to_anchor=(1, 1), frameon=False)
+    _legend(panels[-1], narrow)
     return figure
 
-# %% ../../nbs/4_reports/03_exhibits.ipynb #d7794308
-def negatives(run: Run) -> Figure | None:
+# %% ../../nbs/4_reports/03_exhibits.ipynb #663f15ae
+def negatives(run: Run, narrow: bool = False) -> Figure | None:
     """The share of each kind of negative that has each property."""
     names = {"empty": "empty", "duplicate": "duplicate", "equals_gold": "= gold", "equals_base": "= base model's"}
     rows = [
@@ -264,24 +293,25 @@ def negatives(run: Run) -> Figure | None:
     ]
     if not rows:
         return None
-    figure, (panel,) = _panels(1, 1, 2.8)
+    figure, (panel,) = _panels(1, 1, 2.8, narrow)
     table = pd.DataFrame(rows, columns=["kind", "property", "% of negatives"])
     sns.barplot(table, x="property", y="% of negatives", hue="kind", ax=panel).set_xlabel("")
-    sns.move_legend(panel, "upper left", bbox_to_anchor=(1, 1), frameon=False)
+    panel.tick_params(axis="x", labelsize=7 if narrow else 10)
+    _legend(panel, narrow)
     return figure
 
-# %% ../../nbs/4_reports/03_exhibits.ipynb #171d3508
-def sweep(run: Run) -> Figure | None:
+# %% ../../nbs/4_reports/03_exhibits.ipynb #43c366c9
+def sweep(run: Run, narrow: bool = False) -> Figure | None:
     """Each measure against α, if the run has several."""
     table = pd.DataFrame([row for row in run.metrics["systems"].values() if row["alpha"] is not None])
     if table.empty or table["alpha"].nunique() < 2:
         return None
-    measures = measures_of(run.metrics)
-    figure, panels = _panels(len(measures), 3, 2.4)
+    table, measures = table.round(9), {name: row for name, row in measures_of(run.metrics).items() if name in table}
+    figure, panels = _panels(len(measures), 3, 2.4, narrow)
     for panel, measure in zip(panels, measures, strict=True):
         sns.lineplot(table, x="alpha", y=measure, hue="system", marker="o", legend=panel is panels[0], ax=panel)
         if "control" in run.metrics["systems"]:
-            panel.axhline(run.metrics["systems"]["control"][measure], color="black", linewidth=0.8)
+            panel.axhline(round(run.metrics["systems"]["control"][measure], 9), color="black", linewidth=0.8)
         panel.set(title=measures[measure].label, ylabel="")
     return figure
 

@@ -8,14 +8,15 @@ __all__ = ['SECTIONS', 'Section', 'latex', 'report_page', 'write_report']
 # %% ../../nbs/4_reports/04_page.ipynb #782678d8
 import base64
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jinja2
 import pandas as pd
 
 from ..basics import write_text
-from .exhibits import FIGURES, tables
-from .runs import Run, cautions
+from .exhibits import FIGURES, on_rocstories, tables
+from .lookup import lookup
+from .runs import Run, baseline_of, cautions, is_comparison
 from .study import csv_text
 
 # %% ../../nbs/4_reports/04_page.ipynb #918ba227
@@ -28,28 +29,44 @@ class Section:
     table: str = ""
     figure: str = ""
 
+    @property
+    def anchor(self) -> str:
+        """Its place in the page."""
+        return self.figure or f"table-{self.table}"
+
 # %% ../../nbs/4_reports/04_page.ipynb #55b78e9b
 SECTIONS = [
     Section(
-        "Differences from the control",
-        "Means with 95% paired bootstrap intervals. Red marks a difference that also passes the Holm-corrected "
-        "Wilcoxon test.",
+        "Fit",
+        "The judge's score of each ending, from 0 to 100, and its estimate of the percentages that are good and that "
+        "are wrong. It learnt from model-labelled endings of five-sentence stories in English, so read some of yours.",
+        "fit",
+    ),
+    Section(
+        "Differences from {baseline}",
+        "Means with 95% paired bootstrap intervals. Red marks a difference that is detected, which means that it "
+        "also passes the Holm-corrected Wilcoxon test. A blue interval may exclude zero and still be “not "
+        "detected”: an interval stands alone, and among many, one in twenty misses zero by luck. The test allows "
+        "for their number, and asks whether most stories agree.",
         figure="differences",
     ),
+    Section("The systems", "", "systems"),
+    Section("Read the endings", "Each story's endings, the best fit first where they were judged.", "lookup"),
     Section("The sweep over α", "The black line is the control.", figure="sweep"),
     Section(
         "Consistency",
         "Percentages, apart from perplexity. Cloze: the right Story Cloze ending is likelier than the wrong one; "
         "what remains with no context is style alone. Contradiction: flagged by the NLI model. Sentiment: VADER "
         "polarity agrees with the gold ending's. Order: the gold ending is likelier after the true order than "
-        "after a shuffle. Perplexity is of the gold endings.",
+        "after a shuffle. Crossed pairs: two like stories' endings are likelier in their own places than exchanged. "
+        "Perplexity is of the gold endings. Only contradiction and sentiment can be measured without the model.",
         "consistency",
     ),
     Section(
         "How far to trust the judges",
-        "The same measures on the gold endings and on Story Cloze's right and wrong endings. A perfect judge "
-        "would flag no right ending and every wrong one. Right endings agree with their own sentiment by "
-        "definition. Order and perplexity are the FT model's, or PT's if nothing was trained.",
+        "The same measures on endings that are known to be right or wrong. A perfect judge would flag no right "
+        "ending and every wrong one. Right endings agree with their own sentiment by definition. Any order and "
+        "perplexity are the FT model's, or PT's if nothing was trained.",
         "yardsticks",
     ),
     Section(
@@ -60,13 +77,10 @@ SECTIONS = [
     ),
     Section(
         "Table 1: overlap with the gold ending",
-        "Under the paper's recipe (openmeva), beside its published values, which come from GPT-2 medium on all of"
-        " ROCStories. The copy rows show how much these scores reward copying.",
+        "Under the paper's recipe (openmeva).{published} The copy rows show how much these scores reward copying.",
         "table1",
     ),
-    Section(
-        "Table 3: one kind of negative at a time", "Under the paper's recipe, beside its published values.", "table3"
-    ),
+    Section("Table 3: one kind of negative at a time", "Under the paper's recipe.{published}", "table3"),
     Section("Overlap under the standard recipe", "sacreBLEU, stemmed rouge-score and NLTK's METEOR.", "standard"),
     Section("Each seed", "The other tables give the mean over these.", "seeds"),
     Section(
@@ -105,17 +119,18 @@ SECTIONS = [
         "error_tags",
     ),
     Section("Data", "Stories that also stand in a validation or test set are removed from all training data.", "data"),
-    Section(
-        "Every comparison", "Each system less the control. Holm's correction covers this whole table.", "differences"
-    ),
+    Section("Every comparison", "Each system less {baseline}. {families}", "differences"),
 ]
 
 # %% ../../nbs/4_reports/04_page.ipynb #170b81f2
 def _facts(run: Run) -> dict[str, str]:
     settings, recipes = run.manifest["settings"], run.metrics["systems"]["copy_last"]["recipes"]
-    facts = {name: str(settings[name]) for name in ("model", "decoding", "alpha", "seed", "nli_model")}
+    shown = ("nli_model",) if is_comparison(run) else ("model", "decoding", "alpha", "seed", "nli_model")
+    facts = {name: str(settings[name]) for name in shown}
+    if card := run.manifest.get("judge"):
+        facts["judge"] = f"{settings['judge_model']}, which reads {card['model']}"
     judged = min(len(run.stories), settings["max_judged"] or len(run.stories))
-    facts["stories scored"] = f"{len(run.stories):,}; contradiction, order and perplexity on {judged:,} of them"
+    facts["stories scored"] = f"{len(run.stories):,}; the slower measures on {judged:,} of them"
     if "Story Cloze held-out stories" in run.metrics["data"]:
         facts["Story Cloze"] = "scored on held-out validation stories, not on the test set"
     if "sentiment_accuracy" in run.metrics:
@@ -133,13 +148,13 @@ def _html(table: pd.DataFrame) -> str:
     shown[first] = shown[first].mask(shown[first] == shown[first].shift(), "")
     text = shown.astype(object).map(lambda v: "–" if pd.isna(v) else f"{v:.2f}" if isinstance(v, float) else str(v))
     with pd.option_context("display.max_colwidth", None):
-        return text.to_html(index=False, border=0, classes="prose" if "text" in table else "numbers")
+        return text.to_html(index=False, border=0, classes="prose" if {"text", "what it is"} & {*table} else "numbers")
 
 
-def _png(run: Run, name: str) -> str:
-    figure, buffer = FIGURES[name](run), io.BytesIO()
+def _png(run: Run, name: str, narrow: bool = False) -> str:
+    figure, buffer = FIGURES[name](run, narrow), io.BytesIO()
     if figure is not None:
-        figure.savefig(buffer, format="png", dpi=110)
+        figure.savefig(buffer, format="png", dpi=150 if narrow else 110)
     return base64.b64encode(buffer.getvalue()).decode()
 
 # %% ../../nbs/4_reports/04_page.ipynb #02473431
@@ -153,17 +168,30 @@ _PAGE = """<!doctype html>
 .clseg th, .clseg td { padding: .25rem .55rem; border-bottom: 1px solid #ddd; vertical-align: top }
 .clseg .numbers td { white-space: nowrap } .clseg .numbers :is(td, th) { text-align: right }
 .clseg .prose :is(td, th), .clseg .numbers :is(td, th):first-child { text-align: left }
-.clseg .prose td:first-child { max-width: 6rem; overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
-</style><main class="clseg"><h1>Do wrong endings help?</h1>
+.clseg .prose td:first-child { max-width: 6rem; overflow-wrap: anywhere }
+.clseg .scroll :is(td, th):first-child { position: sticky; left: 0; background: Canvas; color: CanvasText }
+.clseg .numbers td:first-child { max-width: 9rem; min-width: 6rem; white-space: normal; overflow-wrap: anywhere }
+.clseg nav ol { columns: 17rem; font-size: 14px } .clseg article { border-top: 2px solid #999; margin: 1rem 0 }
+.clseg article table { width: 100% } .clseg article td:nth-child(2) { width: 70%; overflow-wrap: anywhere }
+.clseg small { color: #777; overflow-wrap: anywhere } .clseg :is(input, select) { font: inherit; max-width: 100% }
+</style><main class="clseg"><h1>{{ "Whose endings are better?" if comparison else "Do wrong endings help?" }}</h1>
 {% for caution in cautions %}<p class="caution">{{ caution }}</p>{% endfor %}
-<h2>Verdict</h2><p>Each system against the control, which trains for the same steps without negatives.</p>
-<ul>{% for label, text in verdict.items() %}<li><b>{{ label }}</b>. {{ text }}</li>
+<h2>Verdict</h2>
+<p>Each system against {{ baseline }}{{ "" if comparison else ", which trains for the same steps without negatives" }}.
+{% if unexplained %}Some intervals exclude zero and yet are not detected: <a href="#differences">here is why</a>.
+{% endif %}</p><ul>{% for label, text in verdict.items() %}<li><b>{{ label }}</b>. {{ text }}</li>
 {% else %}<li>A verdict needs the control and a system trained with negatives.</li>{% endfor %}</ul>
-{% for section, table, png in sections if table or png %}<h2>{{ section.title }}</h2><p>{{ section.text }}</p>
-{% if png %}<img alt="{{ section.title }}" src="data:image/png;base64,{{ png }}">{% endif %}
+<nav aria-label="Contents"><h2>Contents</h2><ol>{% for section, _, _ in sections %}
+<li><a href="#{{ section.anchor }}">{{ section.title }}</a></li>{% endfor %}
+<li><a href="#run">This run</a></li></ol></nav>
+{% for section, table, pngs in sections %}<h2 id="{{ section.anchor }}">{{ section.title }}</h2>
+<p>{{ section.text }}</p>
+{% if pngs %}<picture><source media="(max-width: 600px)" srcset="data:image/png;base64,{{ pngs[1] }}">
+<img alt="{{ section.title }}" src="data:image/png;base64,{{ pngs[0] }}"></picture>{% endif %}
 {% if section.table == "differences" %}<details><summary>Show the table</summary>{% endif %}
-<div class="scroll">{{ table | safe }}</div>{% if section.table == "differences" %}</details>{% endif %}
-{% endfor %}<h2>This run</h2>
+<div class="{{ "" if section.table == "lookup" else "scroll" }}">{{ table | safe }}</div>
+{% if section.table == "differences" %}</details>{% endif %}
+{% endfor %}<h2 id="run">This run</h2>
 <ul>{% for name, value in facts.items() %}<li>{{ name }}: {{ value }}</li>{% endfor %}</ul></main></html>
 """
 
@@ -177,13 +205,31 @@ def latex(table: pd.DataFrame) -> str:
         text = text.replace(character, f"\\{command}{{}}")
     return text.replace("\n[", "\n{[}").replace("\n*", "\n{*}")  # after a row's end, these would be its options
 
-# %% ../../nbs/4_reports/04_page.ipynb #49af609a
+# %% ../../nbs/4_reports/04_page.ipynb #cdcb511c
+def _wording(run: Run) -> dict[str, str]:
+    """What fills the gaps in the sections' text."""
+    families = "Holm's correction covers this whole table."
+    if "primary" in run.metrics:
+        primary = "the primary measure, the other measures" if run.metrics["primary"] else "the systems"
+        families = f"Holm's correction is made apart for {primary} and the copy baselines."
+    published = " The published rows come from GPT-2 medium on all of ROCStories." * on_rocstories(run)
+    return {"baseline": baseline_of(run), "families": families, "published": published}
+
+
 def report_page(run: Run, quote_stories: bool = True) -> str:
     """The report as HTML. Without `quote_stories` it holds no text of the corpus, and so can be published."""
     shown = {name: _html(table) for name, table in tables(run).items() if quote_stories or "text" not in table}
-    sections = [(s, shown.get(s.table, ""), s.figure and _png(run, s.figure)) for s in SECTIONS]
+    shown["lookup"], words, sections = lookup(run) if quote_stories else "", _wording(run), []
+    for section in SECTIONS:
+        wide = section.figure and _png(run, section.figure)
+        if wide or shown.get(section.table):
+            worded = replace(section, title=section.title.format(**words), text=section.text.format(**words))
+            sections.append((worded, shown.get(section.table, ""), wide and (wide, _png(run, section.figure, True))))
+    own = [row for row in run.metrics["differences"] if row["system"] in run.metrics["verdict"]]
+    unexplained = any(not row["detected"] and row["low"] * row["high"] > 0 for row in own)
     parts = {"cautions": cautions(run), "verdict": run.metrics["verdict"], "sections": sections, "facts": _facts(run)}
-    return jinja2.Template(_PAGE, autoescape=True).render(parts)
+    template = jinja2.Template(_PAGE, autoescape=True)
+    return template.render(parts, comparison=is_comparison(run), baseline=words["baseline"], unexplained=unexplained)
 
 
 def write_report(run: Run) -> str:

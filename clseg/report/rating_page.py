@@ -35,6 +35,9 @@ body { font: 17px/1.5 system-ui, sans-serif; max-width: 46rem; margin: 1rem auto
 button { font: inherit; margin: .15rem .25rem .15rem 0; padding: .1rem .8rem; cursor: pointer }
 button[aria-pressed=true] { background: #1a62b3; color: white }
 #warning { color: #a11 }
+#done { background: #dff3e0; padding: .6rem .9rem; border-radius: 6px }
+summary { cursor: pointer; font-weight: 600 }
+@media (pointer: coarse) { button { min-height: 2.75rem; min-width: 2.75rem } }
 #hint { min-height: 1.5em; margin: .3rem 0; color: #1a62b3 }
 """
 
@@ -78,6 +81,9 @@ const answer = (row, name) => answers.get(`${row.item}/${name}`);
 const rated = row => scales.every(scale => answer(row, scale) !== undefined);
 
 function save() {
+  const left = rows.filter(row => !rated(row)).length;
+  const question = `${left} of ${rows.length} endings are not fully rated, and an unfinished sheet cannot be scored.`;
+  if (left && !confirm(`${question} Export it anyway, as a backup?`)) return;
   const cell = text => `"${String(text).replace(/^[=+\-@]/, "'$&").replaceAll('"', '""')}"`;
   const names = [...columns, ...fields];
   const table = [names, ...rows.map(row => names.map(name => answer(row, name) ?? row[name] ?? ""))];
@@ -102,6 +108,7 @@ function show() {
   $("ending").textContent = rows[at].ending;
   $("progress").textContent = `Ending ${at + 1} of ${rows.length}; ${rows.filter(rated).length} rated`;
   $("hint").textContent = field < 0 ? "That was the last ending. U finds any unrated one, and E exports." : hint;
+  $("done").hidden = !rows.every(rated);
   $("warning").textContent =
     blocked || unsaved.size ? "This browser cannot keep your progress. Export before you close it."
     : damaged ? "Some stored progress is damaged and was left out. U finds the endings that lack a rating." : "";
@@ -119,6 +126,7 @@ function go(to) {
   write("at", at);
   seek(0);
   if (to >= rows.length) field = -1;
+  else if ($("story").getBoundingClientRect().top < 0) $("story").scrollIntoView();  // on a phone, Next is far below
 }
 function aim(step) {
   field = Math.max(0, Math.min(scales.length, (field < 0 ? fields.length : field) + step));
@@ -145,6 +153,7 @@ function act(action) {
 const actions = {
   ArrowRight: () => go(at + 1), ArrowLeft: () => go(at - 1), Enter: () => go(at + 1),
   ArrowDown: () => aim(1), ArrowUp: () => aim(-1),
+  start: () => { $("instructions").open = false; },
   u: () => rows.every(rated) || go(rows.findIndex(row => !rated(row))),
   n: () => type("error", ""), e: save,
 };
@@ -168,25 +177,33 @@ for (const button of document.querySelectorAll("button")) button.onclick = event
 };
 for (const name of ["storage", "focus", "pageshow"]) addEventListener(name, () => act());
 act(() => seek(0));
+$("instructions").open = !answers.size;
 """
 
 # %% ../../nbs/4_reports/06_rating_page.ipynb #6f778e54
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Rate story endings</title><style>{{ style | safe }}</style>
-<p><b>Rate story endings</b> ({{ rows[0].rater }}). <span id="progress"></span></p><p id="warning" role="alert"></p>
-<p id="context"></p><p id="ending"></p><p>{{ levels }}</p>
+<details id="instructions" open><summary>Rate story endings: instructions for {{ rows[0].rater }}</summary>
+<p>You will see {{ rows | length }} endings, each under the story that it is meant to end. Read both, and answer five
+questions about the ending ({{ levels }}). Name its main fault only if it has one.
+A story comes several times, with different endings. Judge each by itself.</p>
+<p>Your progress stays in this browser, so you can stop and come back. When all are rated, export and send back the
+CSV file.</p>
+<p>Keys: 0–3 rate; R, C, A or N give the fault; Enter or → next; ← back; ↑ ↓ change scale; U first unrated; E export.
+To change an answer, click the new one, or move to it with ↑ ↓ and type.</p>
+<button data-key="start">Start</button></details>
+<div id="story"><p id="progress"></p><p id="warning" role="alert"></p><p id="context"></p><p id="ending"></p></div>
+<p>{{ levels }}</p>
 {% for name, question in scales.items() %}<div class="row"><b>{{ name }}</b>: {{ question }}<br>
 {% for level in "0123" %}<button data-field="{{ name }}" value="{{ level }}">{{ level }}</button>{% endfor %}</div>
 {% endfor %}<div class="row"><b>Main fault</b>, if any:
 {% for name, meaning in errors.items() %}<i>{{ name }}</i> {{ meaning }}{{ "." if loop.last else ";" }} {% endfor %}<br>
 {% for name in errors %}<button data-field="error" value="{{ name }}">{{ name }}</button>{% endfor %}
 <button data-field="error" value="">none</button></div><p id="hint" role="status"></p>
+<p id="done" role="status" hidden>You have rated every ending. Press Export CSV, and send back the file. Thank you.</p>
 <p><button data-key="ArrowLeft">Back</button><button data-key="ArrowRight">Next</button>
 <button data-key="u">First unrated</button><button data-key="e">Export CSV</button></p>
-<p>Keys: 0–3 rate; R, C, A or N give the fault; Enter or → next; ← back; ↑ ↓ change scale; U first unrated; E export.
-To change an answer, click the new one, or move to it with ↑ ↓ and type.
-Your progress stays in this browser. When all are rated, export and send back the CSV file.</p>
 <script>const rows = {{ rows | tojson }}, columns = {{ rows[0] | list | tojson }};
 const scales = {{ scales | list | tojson }}, errors = {{ errors | list | tojson }};{{ script | safe }}</script></html>
 """

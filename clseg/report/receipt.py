@@ -14,8 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from ..basics import FORMAT, InputError, digest, read_versioned, write_json
-from ..experiment.presets import shipped
+from ..basics import FORMAT, InputError, digest, read_versioned, shipped, write_json
 from ..settings import Settings
 
 # %% ../../nbs/4_reports/07_receipt.ipynb #a040c246
@@ -36,6 +35,9 @@ def _sources(out: Path, settings: Settings) -> Iterator[Path]:
         yield from [stories, *(path for path in sorted(stories.parent.iterdir()) if path.stem == stories.stem)]
     for name in read_versioned(out / "manifest.json")["revisions"]:
         yield from [Path(name), Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"), "refs")]
+    if settings.judge_model != "none":
+        judge = settings.judge_model
+        yield shipped(f"data/judges/{judge}") if judge in {"large", "small"} else Path(judge).expanduser()
     yield from [Path(os.environ.get("WNSEARCHDIR", "/usr/share/wordnet")), Path("~/nltk_data/corpora").expanduser()]
 
 

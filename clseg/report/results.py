@@ -131,19 +131,25 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
         for label, arms in rows.items()
     }
     measures, checks = pipeline.plan.catalogue.measures, pipeline.having(Role.ACCURACY)
-    differences = compare(stacked, measures) if "control" in rows else []
+    baseline, primary = pipeline.baseline, pipeline.settings.primary
+    differences = compare(stacked, measures, baseline, primary) if baseline in rows else []
     added = {name: vars(row) | {"function": None} for name, row in measures.items() if name not in MEASURES}
-    contrasted = [label for label, arms in rows.items() if arms[0].system not in {"control", *READY, *COPIES}]
+    contrasted = [
+        label for label, arms in rows.items() if arms[0].system not in {*READY, *COPIES} and label != baseline
+    ]
     contrasted.sort(key=lambda label: rows[label][0].system not in {"clseg", HARD})
     return {
         "format": FORMAT,
-        "verdict": {label: verdict(label, differences, measures) for label in contrasted if differences},
+        "verdict": {label: verdict(label, differences, measures, primary) for label in contrasted if differences},
+        "baseline": baseline,
+        "primary": primary if any(primary in row for row in stacked.values()) else "",
+        "about": {label: arms[0].about for label, arms in rows.items()},
         "systems": {
             label: _over_seeds([summaries[arm.name] for arm in arms])
             | {"system": arms[0].system, "alpha": arms[0].alpha, "runs": [arm.name for arm in arms]}
             for label, arms in rows.items()
         },
-        "seeds": {arm.name: summaries[arm.name] for arm in pipeline.arms if arm.name != arm.label},
+        "seeds": {arm.name: summaries[arm.name] for arm in pipeline.arms if len(rows[arm.label]) > 1},
         "differences": [vars(difference) | {"detected": difference.detected} for difference in differences],
         "yardsticks": {
             name: means({key: value for stage in stages for key, value in pipeline.plan.result(stage).items()})
@@ -170,6 +176,7 @@ def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
         "settings": settings.as_given(),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
         "revisions": pipeline.plan.revisions,
+        "judge": pipeline.plan.panel.card,
         "hardware": hardware(),
         "stages": {key: pipeline.store.record(stage) for key, stage in done.items()},
     }
@@ -189,8 +196,8 @@ def claim(out: Path, pipeline: Pipeline) -> None:
 # %% ../../nbs/4_reports/01_results.ipynb #ed0ef611
 def model_card(name: str, pipeline: Pipeline, results: dict[str, Any], scores: dict[str, Any]) -> str:
     """A README for a trained model: its data, settings and scores."""
-    shown = ("cloze", "cloze_no_context", "contradiction", "perplexity", "rougeL_f", "meteor")
-    rows = "".join(f"| {key} | {scores[key]:.2f} |\n" for key in shown)
+    shown = ("fit", "cloze", "cloze_no_context", "contradiction", "perplexity", "rougeL_f", "meteor")
+    rows = "".join(f"| {key} | {scores[key]:.2f} |\n" for key in shown if key in scores)
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n# {name}\n\n"
         f"`{pipeline.settings.model}`, trained by clseg to write the last sentence of a story. "

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SOURCE', 'SST2_CREDIT', 'REMOTES', 'Remote', 'blob_id', 'fetch', 'fetch_sst2', 'downloads', 'local_first', 'Rewrite',
-           'read_timetravel', 'read_sst2', 'HeldOut', 'locate']
+           'read_timetravel', 'read_crossed', 'read_sst2', 'HeldOut', 'locate']
 
 # %% ../../nbs/6_appendix/07_corpora.ipynb #9c6ba982
 import hashlib
@@ -136,7 +136,21 @@ def read_timetravel(path: Path) -> list[Rewrite]:
         rewrites[digest(texts)[:12]] = texts
     return [Rewrite(key, *texts) for key, texts in rewrites.items()]
 
-# %% ../../nbs/6_appendix/07_corpora.ipynb #6fc21717
+# %% ../../nbs/6_appendix/07_corpora.ipynb #b89f609f
+def read_crossed(path: Path) -> list[tuple[Story, Story]]:
+    """Pairs of like stories with different endings. Each has the other's ending as its negative."""
+    pairs = []
+    for where, values in read_columns(path, "context_a", "ending_a", "context_b", "ending_b"):
+        context_a, a, context_b, b = (
+            clean(values[f"{part}_{side}"]) for side in "ab" for part in ("context", "ending")
+        )
+        if not (context_a and a and context_b and b):
+            raise InputError(f"{where}: a context or an ending is empty")
+        key = digest(context_a, a, context_b, b)[:12]
+        pairs.append((Story(f"{key}a", (context_a,), a, {"other": b}), Story(f"{key}b", (context_b,), b, {"other": a})))
+    return list(dict.fromkeys(pairs))
+
+
 def read_sst2(path: Path) -> list[tuple[str, int]]:
     """SST-2's sentences with their labels, 0 for negative and 1 for positive."""
     rows = read_columns(path, "sentence", "label")

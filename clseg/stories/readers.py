@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TABLES', 'PAIRS', 'Named', 'read_entries', 'read_stories', 'as_stories', 'read_finished', 'read_cloze', 'read_split',
-           'read_endings', 'preference_rows']
+           'read_endings', 'checked_endings', 'preference_rows']
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #388d23a1
 import re
@@ -270,7 +270,23 @@ def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
         endings[story_id] = text
     return [endings[story.id] for story in stories]
 
-# %% ../../nbs/6_appendix/06_readers.ipynb #e4e93978
+# %% ../../nbs/6_appendix/06_readers.ipynb #ceffa013
+def checked_endings(stories: Sequence[Story], endings: Any, what: str) -> list[str]:
+    """An ending for each story, from a sequence in the stories' order or from a mapping by id."""
+    if isinstance(endings, Mapping):
+        if absent := [story.id for story in stories if story.id not in endings]:
+            raise InputError(f"{what}: no ending for {len(absent)} of the stories, such as {absent[0]}")
+        endings = [endings[story.id] for story in stories]
+    if isinstance(endings, str) or not isinstance(endings, Iterable):
+        raise InputError(f"{what}: give a list with an ending for each story")
+    if len(endings := list(endings)) != len(stories):
+        raise InputError(f"{what}: has {len(endings)} endings, but there are {len(stories)} stories")
+    for story, ending in zip(stories, endings, strict=True):
+        if not isinstance(ending, str):
+            raise InputError(f"{what}: the ending of story {story.id} is {ending!r}, and not text")
+    return endings
+
+
 def preference_rows(stories: Iterable[Story]) -> list[dict[str, str]]:
     """One prompt/chosen/rejected row for each negative, as preference trainers take them."""
     return [

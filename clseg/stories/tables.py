@@ -291,11 +291,12 @@ def read_table(path: Path, is_header: HeaderTest, wanted: str) -> list[Row]:
 
 
 def read_columns(path: Path, *names: str) -> list[Row]:
-    """The rows of a table in which every row must have these columns."""
-    rows = read_table(path, lambda header: set(names) <= set(header), " and ".join(names))
+    """The rows of a table in which every row must have these columns, which are then found by these names."""
+    rows = read_table(path, lambda header: {*map(plain_name, names)} <= set(header), " and ".join(names))
     for row in rows:
         for name in names:
-            if name not in row.values:
+            if plain_name(name) not in row.values:
                 raise InputError(f"{row.where}: no column '{name}'")
+            row.values[name] = row.values[plain_name(name)]
             check_cell(row.where, name, row.values[name])
     return rows

@@ -1,0 +1,133 @@
+"""`clseg compare`, and the report in a real browser."""
+
+import json
+import shutil
+
+import pytest
+from conftest import ROOT, SAMPLE, flags
+from playwright.sync_api import expect
+
+import clseg
+from clseg.cli import main
+from clseg.report.exhibits import differences, on_rocstories, tables
+from clseg.report.page import report_page
+
+STORED = ROOT / "tests" / "format1" / "run"
+TEST = clseg.read_stories(SAMPLE / "roc_test.csv")
+HOSTILE = '</script><img src=x onerror="document.title=1">'
+ENDINGS = {
+    "theirs": [HOSTILE, "", *(story.context[1] for story in TEST[2:])],
+    "Org/Mine (v2)": {story.id: story.ending for story in TEST},
+}
+
+
+@pytest.fixture(scope="module")
+def options(tiny_models, tiny_judge, tmp_path_factory):
+    return {"judge_model": tiny_judge, "nli_model": tiny_models / "nli", "cache_dir": tmp_path_factory.mktemp("cache")}
+
+
+@pytest.fixture(scope="module")
+def versus(options, tmp_path_factory):
+    return clseg.compare(TEST, ENDINGS, baseline="theirs", out=tmp_path_factory.mktemp("versus"), **options)
+
+
+def test_lists_give_the_whole_report_and_a_study(versus, tiny_judge, tmp_path):
+    assert list(versus.systems.index) == [*ENDINGS, "copy_first", "copy_last"]
+    assert (
+        versus.endings("Org/Mine (v2)") == ENDINGS["Org/Mine (v2)"]
+        and list(versus.metrics["verdict"]) == [*ENDINGS][1:]
+    )
+    fits = clseg.judge(TEST, ENDINGS["theirs"], tiny_judge)
+    assert versus.systems.fit["theirs"] == pytest.approx(sum(fits) / 12, abs=0.05) and fits[1] == 0
+    first = versus.differences.iloc[0]
+    assert first.measure == "fit" and first.difference == pytest.approx(versus.systems.fit.diff().iloc[1])
+    assert "better ROUGE-L F" in versus.metrics["verdict"]["Org/Mine (v2)"]
+    page = (versus.path / "report.html").read_text()
+    assert "Differences from theirs" in page and "published" not in page and "the control" not in page
+    assert main(["study", "make", str(versus.path), "--out", str(tmp_path)]) == 0
+    assert json.loads((tmp_path / "key.json").read_text())["systems"] == list(ENDINGS)
+
+
+def test_files_and_runs_are_matched_by_story(options, tmp_path, capsys):
+    old, stories = clseg.Run(STORED), [*TEST, *clseg.read_stories(SAMPLE / "roc_val.csv")]
+    rows = [{"id": f"mine{n}", "context": s.prompt, "ending": s.ending} for n, s in enumerate(stories)]
+    (tmp_path / "stories.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "ft.txt").write_text("\n".join(story.ending for story in stories))
+    sources = [tmp_path / "stories.jsonl", STORED, tmp_path / "ft.txt", f"again={tmp_path / 'ft.txt'}"]
+    assert main(["compare", *map(str, sources), "--out", str(tmp_path / "out"), *flags(options)]) == 0
+    said, run = capsys.readouterr(), clseg.Run(tmp_path / "out")
+    assert "the 12 of 16 stories" in said.err and "clseg against control." in said.out
+    assert run.endings("clseg") == {f"mine{n}": old.endings("clseg")[story.id] for n, story in enumerate(TEST)}
+    assert run.systems.rougeL_f["again"] == 100 and "The paper's method" in run.metrics["about"]["clseg"]
+
+
+def test_two_runs_get_names_of_their_own(options, tmp_path):
+    other = shutil.copytree(STORED, tmp_path / "other")
+    run = clseg.compare(STORED, [STORED, other], "run/clseg", tmp_path / "out", **options | {"judge_model": "none"})
+    assert not run.differences.query("system == 'other/clseg'").difference.any() and run.metrics["primary"] == ""
+
+
+@pytest.mark.parametrize(
+    "endings, changes, message",
+    [
+        ({"a": ["x"] * 12}, {}, "two systems or more"),
+        ({"a": ["x"] * 12, "b": ["x"] * 11}, {}, "b: has 11 endings, but there are 12"),
+        ({"a": ["x"] * 12, "b": [None] * 12}, {}, "is None, and not text"),
+        ({"a": ["x"] * 12, "b": {"nobody": "x"}}, {}, "no ending for 12 of the stories"),
+        ({"a": ["x"] * 12, "gold": ["x"] * 12}, {}, "reserved"),
+        ({"a": ["x"] * 12, "b": SAMPLE}, {}, "this is neither"),
+        (ENDINGS, {"baseline": "their"}, "did you mean 'theirs'"),
+        (ENDINGS, {"primary": "cloze"}, "cloze is not measured here"),
+        (ENDINGS, {"lr": 1}, "does not use the setting lr"),
+    ],
+)
+def test_bad_input_is_named_before_any_work(options, tmp_path, endings, changes, message):
+    with pytest.raises(clseg.InputError, match=message):
+        clseg.compare(TEST, endings, out=tmp_path / "out", **options, **changes)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_finished_comparison_is_never_overwritten(versus, options):
+    with pytest.raises(clseg.InputError, match="holds a finished run"):
+        clseg.compare(TEST, ENDINGS, baseline="Org/Mine (v2)", out=versus.path, **options)
+
+
+def test_published_rows_are_for_rocstories_only():
+    run = clseg.Run(STORED)
+    for data_dir, stories, shown in ("sample", "", False), ("corpora", "mine.csv", False), ("corpora", "", True):
+        run.manifest["settings"] |= {"data_dir": data_dir, "stories": stories}
+        assert on_rocstories(run) == ("clseg (published)" in tables(run)["table1"].index) == shown
+
+
+def test_rounding_error_gets_no_axis_and_an_undetected_interval_is_explained():
+    run = clseg.Run(STORED)
+    for row in run.metrics["differences"]:
+        row |= {"difference": 1e-17, "low": -2e-17, "high": 3e-17, "detected": False}
+    assert {panel.get_xlim() for panel in differences(run).axes} == {(-1, 1)}
+    assert "here is why" not in report_page(run)
+    next(row for row in run.metrics["differences"] if row["system"] == "clseg").update(low=1, high=2)
+    assert "here is why" in report_page(run)
+
+
+def test_the_report_on_a_phone(versus, browser):
+    with browser.new_page(offline=True, viewport={"width": 360, "height": 640}) as page:
+        page.goto((versus.path / "report.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert page.evaluate("[...document.querySelectorAll('a')].every(a => document.querySelector(a.hash))")
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [600]
+        table = page.locator("#table-table1 ~ .scroll").first
+        assert table.evaluate("table => { table.scrollLeft = 200; return table.scrollLeft }") == 200
+        assert table.locator("td").first.bounding_box()["x"] == pytest.approx(table.bounding_box()["x"], abs=2)
+
+
+def test_any_story_can_be_looked_up_and_sorted_by_fit(versus, browser):
+    fits = json.loads((versus.path / "scores" / "theirs.json").read_text())["scores"]["fit"]
+    with browser.new_page(offline=True) as page:
+        page.goto((versus.path / "report.html").as_uri())
+        page.select_option("#lookup select", label="theirs: worst fit first")
+        page.click("text=Ten more")
+        shown = page.locator("#lookup tr:has(td:text-is('theirs')) td:last-child").all_inner_texts()
+        assert [*map(int, shown)] == sorted(map(round, fits))
+        page.fill("#lookup input", TEST[0].id)
+        expect(page.locator("#lookup article")).to_have_count(1)
+        assert HOSTILE in page.inner_text("#lookup article") and page.title() == "clseg report"

@@ -1,0 +1,235 @@
+"""The judge: its two shipped heads, fitting one's own, and its place in a run."""
+
+import json
+import shutil
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from conftest import ROOT, SAMPLE, flags
+
+import clseg
+from clseg.cli import main
+from clseg.evaluation.checks import choice, correlation, crossing
+from clseg.evaluation.judge import SIZES, Judge, Reader, load_head, read_card
+from clseg.evaluation.ratings import PEOPLE, read_labels, read_rated
+from clseg.evaluation.significance import compare
+from clseg.experiment.data import Data
+from clseg.experiment.presets import load_settings
+from clseg.notebook import Experiment
+from clseg.report.runs import cautions
+from clseg.report.study import make_study
+from clseg.stories.corpora import HeldOut
+from clseg.stories.readers import read_cloze
+from clseg.stories.story import CAKE, fingerprint
+
+QUIZ = read_cloze(SAMPLE / "sct_1.0_test.csv") + read_cloze(SAMPLE / "sct_1.0_val.csv")
+
+
+def test_the_small_judge_puts_gold_endings_above_traps():
+    traps = {
+        "wrong": [story.negatives["wrong"] for story in QUIZ],
+        "copied": [story.context[1] for story in QUIZ],
+        "bland": ["He was happy."] * len(QUIZ),
+        "another story's": [story.ending for story in QUIZ[1:] + QUIZ[:1]],
+    }
+    fits = clseg.judge(QUIZ * 5, [story.ending for story in QUIZ] + sum(traps.values(), []), "small")
+    assert all(0 <= fit <= 100 for fit in fits)
+    for number, name in enumerate(traps, 1):
+        assert sum(map(float.__gt__, fits[:32], fits[32 * number :])) >= 26, name
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_shipped_head_fits_its_pinned_model(size):
+    card = read_card(size)
+    config = json.loads((card.files(weights=False) / "config.json").read_text())
+    assert len(card.revision) == 40 and max(card.layers) < config["num_hidden_layers"]
+    assert load_head(size).shape == (len(card.layers), config["hidden_size"])
+
+
+def test_a_score_does_not_depend_on_what_else_is_judged(tiny_judge, stories):
+    asked = [(story, text) for story in stories[:9] for text in (story.ending, story.context[0], stories[0].ending)]
+    alone = [clseg.judge([story], [text], tiny_judge)[0] for story, text in asked]
+    assert clseg.judge(*zip(*asked, strict=True), tiny_judge) == pytest.approx(alone, abs=0.1) and len({*alone}) > 20
+
+
+def test_odd_endings(tiny_judge):
+    long = replace(CAKE, context=CAKE.context * 50)
+    with pytest.warns(UserWarning, match="cut the oldest"):
+        fits = clseg.judge([CAKE, CAKE, CAKE, long], ["", " … ", "x", CAKE.ending], tiny_judge)
+    assert fits[:2] == [0, 0] and all(fits[2:]) and clseg.judge([], model=tiny_judge) == []
+    for endings, message in (None, "has no ending to judge"), ("One.", "give a list"), (["a", "b"], "has 2 endings"):
+        with pytest.raises(clseg.InputError, match=message):
+            clseg.judge([replace(CAKE, ending="")], endings, tiny_judge)
+
+
+def test_the_command(tiny_judge, tmp_path, capsys):
+    stories, file = clseg.read_stories(SAMPLE / "roc_val.csv"), str(SAMPLE / "roc_val.csv")
+    (tmp_path / "mine.txt").write_text("One.\nTwo.\nThree.\nFour.\n")
+    for options, endings in (
+        ([], None),
+        (["--endings", str(tmp_path / "mine.txt")], ["One.", "Two.", "Three.", "Four."]),
+    ):
+        assert main(["judge", file, "--model", str(tiny_judge), *options]) == 0
+        rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+        assert [row["id"] for row in rows] == [story.id for story in stories]
+        assert [row["fit"] for row in rows] == pytest.approx(clseg.judge(stories, endings, tiny_judge), abs=0.1)
+        assert all(row["fit"] == pytest.approx(50 + (row["good"] - row["wrong"]) / 2, abs=0.11) for row in rows)
+
+
+def test_a_damaged_judge_or_a_changed_model_is_refused(tiny_judge, tiny_models, tmp_path):
+    folder, model = (
+        shutil.copytree(tiny_judge, tmp_path / "judge"),
+        shutil.copytree(tiny_models / "gpt2", tmp_path / "m"),
+    )
+    card = folder / "judge.json"
+    card.write_text(card.read_text().replace(str(tiny_models / "gpt2"), str(model)))
+    assert Judge.load(folder)
+    for path, text, message in [
+        (model / "notes.json", "{}", "has changed since"),
+        (card, '{"format": 2}', "has format 2"),
+        (card, '{"format": 1}', "not the card of a judge"),
+        (folder / "head.safetensors", "cut", "head.safetensors: damaged"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(clseg.InputError, match=message):
+            Judge.load(folder)
+    with pytest.raises(clseg.InputError, match="choose large or small"):
+        Judge.load("medium")
+
+
+def training(folder, tiny_judge, *options):
+    options = ["--like", tiny_judge, "--cache-dir", folder / "cache", *options]
+    return main(["judge-train", str(folder / "judge"), *map(str, options)])
+
+
+def test_a_head_learns_a_users_own_taste(tiny_judge, stories, tmp_path, capsys, monkeypatch):
+    """The ratings are SYNTHETIC: this user likes exclamations."""
+    rows = [f'"{s.prompt}";"{s.ending[:-1]}{mark}";{stars}' for s in stories for mark, stars in ("!5", ".1")]
+    (tmp_path / "mine.csv").write_text("\n".join(["context;ending;rating", *rows]))
+    options = "--ratings", tmp_path / "mine.csv", "--scale", 1, 5
+    assert (
+        training(tmp_path, tiny_judge, *options) == 0 and json.loads(capsys.readouterr().out)["val"]["spearman"] > 0.8
+    )
+    loud, quiet = clseg.judge([CAKE] * 2, ["We went home!", "We went home."], tmp_path / "judge")
+    assert loud > 70 > 30 > quiet
+    assert training(tmp_path, tiny_judge, *options) == 2 and "never overwritten" in capsys.readouterr().err
+    head = (tmp_path / "judge").rename(tmp_path / "first") / "head.safetensors"
+    monkeypatch.setattr(Reader, "of", None)  # the states are cached
+    assert training(tmp_path, tiny_judge, *options) == 0
+    assert (tmp_path / "judge" / "head.safetensors").read_bytes() == head.read_bytes()
+
+
+def test_a_head_is_fitted_to_a_studys_sheets(tiny_judge, stories, tmp_path):
+    endings = {"a": {s.id: "Hooray!" for s in stories}, "b": {s.id: "Alas." for s in stories}}
+    key, sheet = make_study(stories, endings, tmp_path / "study", 40, raters=1), tmp_path / "study/raters/rater1.csv"
+    sheet.write_text(sheet.read_text("utf-8-sig").replace("!,,,,,,", "!,3,3,3,3,3,").replace(",,,,,,", ",0,0,0,0,0,"))
+    assert training(tmp_path, tiny_judge, "--study", key, sheet) == 0
+    good, bad = clseg.judge([CAKE] * 2, ["Hooray!", "Alas."], tmp_path / "judge")
+    assert good > 70 > 30 > bad
+
+
+@pytest.mark.parametrize(
+    "rows, message",
+    [
+        ("A.,B.,3", "line 2: rating must be a number from 0 to 2, not '3'"),
+        ("A.,B.,1\nA.,C.,nan", "line 3: rating must be"),
+        ("A.,,1", "line 2: the context or the ending is empty"),
+        ("A.,B.,1\nC.,D.,2", "at least 20 stories"),
+        ("\n".join(f"Story {n}.,B.,1" for n in range(30)), "all the same"),
+    ],
+)
+def test_bad_ratings_are_named(tiny_judge, tmp_path, capsys, rows, message):
+    (tmp_path / "mine.csv").write_text("context,ending,rating\n" + rows)
+    assert training(tmp_path, tiny_judge, "--ratings", tmp_path / "mine.csv") == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "judge").exists()
+
+
+def test_a_scale_may_run_downwards_and_have_decimal_commas(tmp_path):
+    (tmp_path / "mine.csv").write_text("context;ending;rating\nA.;B.;1\nA.;C.;4,5")
+    assert [each.rating for each in read_rated(tmp_path / "mine.csv", 5, 1)] == [2, 0.25]
+
+
+def test_the_labels_are_for_training_stories_and_hold_no_corpus_text(corpora):
+    train = clseg.read_stories(corpora / "roc_train.csv")
+    rated, stories = read_labels(train), {}
+    assert len(rated) >= 10_000 and {each.rating for each in rated} == {0, 1, 2}
+    assert all(stories.setdefault(each.story, each.part) == each.part for each in rated)
+    assert {each.part for each in rated if "smollm2-135m-tuned" in each.writers} == {"test"}
+    assert all(each.ending == each.story.ending for each in rated if "gold" in each.writers)
+    others = [
+        s for name in ("roc_val", "roc_test", "sct_1.0_test") for s in clseg.read_stories(corpora / f"{name}.csv")
+    ]
+    others += [each.story for file, reader in PEOPLE.values() for each in reader(corpora / file)]
+    assert len(HeldOut(others).remove_stories(list(stories))) == len(stories)
+    sentences = {(s.id, fingerprint(text)) for s in stories for text in (*s.context, s.ending)}
+    rows = map(json.loads, (ROOT / "data/labels/endings.jsonl").read_text().splitlines())
+    assert not sentences & {(row["id"], fingerprint(row.get("ending", ""))) for row in rows}
+
+
+def test_the_checks_arithmetic():
+    def lengths(stories, endings):
+        return [len(ending) for ending in endings]
+
+    pair = [clseg.Story("a", ("x",), "xx", {"o": "y"}), clseg.Story("b", ("y",), "y", {"o": "xx"})]
+    assert choice(lengths, pair)[0] == crossing(lengths, pair)[0] == 50
+    assert (
+        crossing(lambda stories, endings: [s.prompt in e for s, e in zip(stories, endings, strict=True)], pair)[0]
+        == 100
+    )
+    assert (
+        choice(lambda stories, endings: [s.ending == e for s, e in zip(stories, endings, strict=True)], pair)[0] == 50
+    )
+    assert correlation([1, 2, 3, 9], [4, 3, 2, 1])[0] == -1 and correlation([1] * 4, [1, 2, 3, 4]) is None
+
+
+def test_fit_leads_a_run_and_each_context_is_read_once(quick, tiny_judge, tmp_path, monkeypatch):
+    read, call = Counter(), Reader.__call__
+    monkeypatch.setattr(
+        Reader, "__call__", lambda self, stories: read.update(s.prompt for s in stories) or call(self, stories)
+    )
+    Experiment("sample", tmp_path / "run", **quick | {"judge_model": tiny_judge}, systems="ft,gcl").report()
+    run = clseg.Run(tmp_path / "run")
+    assert len(read) == 24 and {*read.values()} == {1}
+    assert (
+        run.metrics["verdict"]["gcl"].startswith("Primary: ")
+        and " fit (" in run.metrics["verdict"]["gcl"].split(")")[0]
+    )
+    fits = clseg.judge(run.stories, run.endings("gcl"), tiny_judge)
+    assert json.loads((run.path / "scores/gcl.json").read_text())["scores"]["fit"] == pytest.approx(fits, abs=0.1)
+    assert all("fit" in row for row in run.metrics["yardsticks"].values()) and "crossed" in run.systems
+
+
+def test_holm_covers_the_systems_asked_for_and_the_primary_measure_apart():
+    gaps = [n % 3 - 0.5 for n in range(30)]
+    scores = {name: {"fit": gaps, "meteor": gaps, "cloze": gaps} for name in ("a", "b", "copy_first", "copy_last")}
+    found = compare(scores | {"control": dict.fromkeys(scores["a"], [0] * 30)}, primary="meteor")
+    assert [(d.measure, round(d.p_holm / d.p)) for d in found[:3]] == [("meteor", 2), ("fit", 4), ("cloze", 4)]
+
+
+def test_without_the_judges_model_a_run_says_so_and_finishes(quick, tiny_judge, tmp_path, capsys):
+    folder = shutil.copytree(tiny_judge, tmp_path / "judge")
+    stored = json.loads((folder / "judge.json").read_text())
+    stored["card"] |= {"model": read_card("small").model, "revision": "0" * 40}
+    (folder / "judge.json").write_text(json.dumps(stored))
+    quick |= {"judge_model": folder, "download": False, "systems": "gcl", "primary": "fit"}
+    Experiment("sample", tmp_path / "run", **quick).report()
+    run = clseg.Run(tmp_path / "run")
+    assert "goes without the measure fit" in capsys.readouterr().err and "fit is missing" in " ".join(cautions(run))
+    assert "fit" not in run.systems and run.metrics["verdict"]["gcl"].startswith("Consistency")
+
+
+def test_an_unknown_primary_measure_is_refused(quick, capsys):
+    assert main(["run", "--dry-run", *flags(quick), "-p", "primary", "fitt"]) == 2
+    assert "did you mean 'fit'" in capsys.readouterr().err
+
+
+def test_a_crossed_pair_that_holds_a_training_story_is_left_out(tmp_path, stories):
+    file = shutil.copytree(SAMPLE, tmp_path / "data") / "pasta_crossed_pairs.jsonl"
+    leak = {"context_a": "New.", "ending_a": "One.", "context_b": stories[0].prompt.lower(), "ending_b": "Two."}
+    file.write_text(file.read_text() + json.dumps(leak))
+    data = Data(load_settings("sample", data_dir=file.parent))
+    assert len(data.crossed) == 24 and data.counts["crossed pairs"]["removed as held out"] == 1
+    assert all(a.negatives["other"] == b.ending for a, b in zip(data.crossed[::2], data.crossed[1::2], strict=True))
+    file.unlink()
+    assert Data(data.settings).crossed == []
