@@ -9,6 +9,7 @@ project:
     - nbs/manual/small/*
     - nbs/manual/pt/*
     - nbs/manual/checks/*
+    - nbs/manual/readings/*
 
 # Pages show the outputs saved in the notebooks. `./run test` is what runs them.
 execute:
@@ -45,6 +46,7 @@ website:
           - nbs/manual/reproduces.ipynb
           - nbs/manual/recommended.qmd
           - nbs/manual/search.qmd
+          - nbs/manual/writer.ipynb
           - nbs/manual/judge.ipynb
           - nbs/manual/compare.qmd
           - nbs/manual/speed.qmd

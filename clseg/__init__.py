@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['InputError', 'Story', 'split_stories', 'read_stories', 'preference_rows', 'load_model', 'Scores', 'generate',
-           'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run', 'judge', 'compare']
+           'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run', 'judge', 'compare',
+           'end']
 
 # %% ../nbs/6_appendix/18_public.ipynb #ac037eff
 import warnings
@@ -35,6 +36,7 @@ _PUBLIC = {
     "run": "launch",
     "judge": "evaluation.judge",
     "compare": "comparing",
+    "end": "writer",
 }
 # nbdev makes `__all__` from this list, which has to be a literal.
 _all_ = [
@@ -56,6 +58,7 @@ _all_ = [
     "run",
     "judge",
     "compare",
+    "end",
 ]
 
 

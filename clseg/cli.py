@@ -80,6 +80,29 @@ def _stories(args: argparse.Namespace) -> None:
     _print(preference_rows(stories) if args.preferences else rows)
 
 
+def _best_of(
+    args: argparse.Namespace, model: tuple[Any, Any], stories: list[Any], options: dict[str, Any]
+) -> list[str]:
+    from clseg.engine.origins import NotFetched
+    from clseg.evaluation.judge import Judge
+    from clseg.method.candidates import alternatives, best_endings
+    from clseg.method.systems import HELPERS
+    from clseg.writer import ranked
+
+    if not args.verifier:
+        try:
+            judge = Judge.load(args.judge or "large")
+        except NotFetched:
+            if args.judge:
+                raise
+            notice("the judge's model is not on this machine, so the NLI verifier chooses")
+        else:
+            texts = alternatives(*model, stories, args.best_of, **options)
+            return [best.ending for best, *_ in ranked(stories, texts, judge, "judging")]
+    verifier = HELPERS["verifier"].at(args.verifier or SETTINGS["verifier_model"].default, "verifying")
+    return best_endings(*model, stories, verifier, args.best_of, **options)
+
+
 def _generate(args: argparse.Namespace) -> None:
     from clseg.stories.readers import read_stories
 
@@ -101,11 +124,7 @@ def _generate(args: argparse.Namespace) -> None:
     if args.best_of == 1:
         endings = generate(*model, stories, progress=True, **options)
     else:
-        from clseg.method.candidates import best_endings
-        from clseg.method.systems import HELPERS
-
-        verifier = HELPERS["verifier"].at(args.verifier, "verifying")
-        endings = best_endings(*model, stories, verifier, args.best_of, progress=True, **options)
+        endings = _best_of(args, model, stories, options | {"progress": True})
     _print({"id": story.id, "ending": ending} for story, ending in zip(stories, endings, strict=True))
 
 # %% ../nbs/6_appendix/17_cli.ipynb #01c61266
@@ -127,6 +146,38 @@ def _cloze(args: argparse.Namespace) -> None:
 
     right, blind = map(fmean, cloze(*load_model(args.model, args.chat), stories, "cloze").values())
     _print([{"accuracy": right, "accuracy_no_context": blind, "n": len(stories)}], 1)
+
+# %% ../nbs/6_appendix/17_cli.ipynb #4da4d7ad
+def _end(args: argparse.Namespace) -> None:
+    if args.text is None and sys.stdin.isatty():
+        raise InputError("give the story in quotes, or - to read it from standard input")
+    try:
+        text = sys.stdin.buffer.read().decode() if args.text in {None, "-"} else os.fsencode(args.text).decode()
+    except UnicodeDecodeError:
+        raise InputError("the story is not UTF-8 text") from None
+
+    from clseg.evaluation.judge import loaded
+    from clseg.writer import drafts, end, ranked, story_from
+
+    if not args.candidates:
+        print(end(text, args.best_of, seed=args.seed, judge=args.judge, writer=args.writer))
+        return
+    story = story_from(text)
+    for each in ranked([story], [drafts(story, args.best_of, args.seed, args.writer)], loaded(args.judge))[0]:
+        print(f"{each.fit:3.0f}  {each.ending}")
+
+
+def _writer_train(args: argparse.Namespace) -> None:
+    from clseg.evaluation.ratings import read_labels
+    from clseg.stories.readers import read_stories
+
+    rated = read_labels(read_stories(args.stories))
+
+    from clseg.engine.models import keep_freed_memory
+    from clseg.writer_training import BASE, train_writer
+
+    keep_freed_memory()
+    _print([train_writer(rated, Path(args.out).expanduser(), args.model or BASE, args.alpha)], 1)
 
 # %% ../nbs/6_appendix/17_cli.ipynb #6d77d88d
 def _judge(args: argparse.Namespace) -> None:
@@ -293,6 +344,20 @@ def _add_judge(commands: Any) -> None:
         command.add_argument("--cache-dir", type=Path, default=Path("~/.cache/clseg-states"), help="for hidden states")
 
 
+def _add_writer(commands: Any) -> None:
+    end = _command(commands, "end", _end, "write the last sentence of a story")
+    end.add_argument("text", metavar="TEXT", nargs="?", help="the story so far, or - for standard input")
+    end.add_argument("--best-of", type=int, default=8, metavar="N", help="choose among N endings (default: 8)")
+    end.add_argument("--candidates", action="store_true", help="show them all with their fit, the best first")
+    end.add_argument("--seed", type=int, default=0, help="another seed gives other samples")
+    end.add_argument("--judge", default="large", metavar="NAME", help="large (the default), small, or a folder")
+    end.add_argument("--writer", metavar="DIR", help="a folder from clseg writer-train")
+    fit = _command(commands, "writer-train", _writer_train, "train a writer on the labels that come with clseg", "out")
+    fit.add_argument("--stories", required=True, metavar="FILE", help="roc_train.csv")
+    fit.add_argument("--model", help="the base model (default: SmolLM2-360M)")
+    fit.add_argument("--alpha", type=float, default=1.0, help="the weight of the negatives (default: 1)")
+
+
 def _add_study(commands: Any) -> None:
     study = commands.add_parser("study", help="make or score a human study").add_subparsers(required=True)
     make = _command(study, "make", _study_make, "write blinded pages and sheets from a run folder", "run")
@@ -356,8 +421,11 @@ def parser() -> argparse.ArgumentParser:
     stories = _command(commands, "stories", _stories, "show what is read from a file, as JSON Lines", "file")
     stories.add_argument("--preferences", action="store_true", help="give prompt/chosen/rejected rows")
     write = _command(commands, "generate", _generate, "write an ending for each story, as JSON Lines", "model", "file")
-    write.add_argument("--best-of", type=int, default=1, metavar="N", help="return the most consistent of N endings")
-    write.add_argument("--verifier", default=SETTINGS["verifier_model"].default, help="the NLI model of --best-of")
+    write.add_argument("--best-of", type=int, default=1, metavar="N", help="return the best of N endings")
+    chooser = write.add_mutually_exclusive_group()
+    chooser.add_argument("--judge", metavar="NAME", help="which judge chooses: large (the default), small, or a folder")
+    chooser.add_argument("--verifier", metavar="MODEL", help="let this NLI model choose instead")
+    _add_writer(commands)
     score = _command(commands, "score", _score, "BLEU, ROUGE and METEOR, as JSON", "endings", "stories")
     score.add_argument("--recipe", default="standard", choices=["standard", "openmeva"])
     _command(commands, "cloze", _cloze, "Story Cloze accuracy, as JSON", "model", "file")

@@ -133,7 +133,9 @@ def test_results_from_other_tokens_are_not_reused(family, quick, request):
     pipeline = Pipeline(load_settings("sample", **quick | {"model": family[0].name_or_path, "systems": "pt"}))
     retired = {stage.name for stage in pipeline.stages.values() if "tokens" in stage.facts}
     unchanged = request.node.callspec.id in {"gpt2", "qwen"}
-    assert retired == (set() if unchanged else {"train base", "endings pt", "cloze pt", "gold likelihood pt"})
+    assert retired == (
+        set() if unchanged else {"train base", "endings pt", "cloze pt", "crossed pt", "gold likelihood pt"}
+    )
 
 
 def test_a_token_across_the_gap_goes_to_the_ending(tiny):

@@ -54,7 +54,7 @@ def planned(quick, tmp_path, source, **changes):
 
 def test_a_row_of_every_table_reaches_the_report(quick, tmp_path):
     (tmp_path / "plugin.py").write_text(EVERY_TABLE)
-    shutil.copytree(SAMPLE, tmp_path / "split", ignore=shutil.ignore_patterns("s*", "t*", "re*", "*.md", "*val*"))
+    shutil.copytree(SAMPLE, tmp_path / "split", ignore=shutil.ignore_patterns("p*", "s*", "t*", "re*", "*.md", "*val*"))
     more = [{"context": s.context[1:], "ending": s.ending} for s in clseg.read_stories(SAMPLE / "roc_train.csv")[:28]]
     write_jsonl(tmp_path / "split" / "more_test.jsonl", more)  # enough stories for a difference to be detected
     quick |= CHOSEN | {"plugin": tmp_path / "plugin.py", "lr": 1e-2, "epochs": 3, "stories": tmp_path / "split"}

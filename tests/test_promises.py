@@ -81,7 +81,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 LAYERS = ["basics", "settings", "stories", "engine", "method", "evaluation", "experiment", "report"]
-LAYERS += ["notebook", "comparing", "launch", "bench", "cli"]
+LAYERS += ["writer", "writer_training", "notebook", "comparing", "launch", "bench", "cli"]
 
 
 def upward_imports(source, layer):

@@ -97,7 +97,7 @@ def test_a_sweep_chooses_on_validation_and_scores_only_the_winner(quick, tmp_pat
     assert run.manifest["settings"]["lr"] == [1e-6, 1e-2, 3] and list(run.systems.index)[:3] == ["ft", "gcl", "control"]
     titles = [panel.get_title() for panel in exhibits.validation(run).axes]
     assert sorted(titles) == ["log p: gold", "log p: negatives", "validation: loss"]
-    assert all(f"<h2>{title}</h2>" in (run.path / "report.html").read_text() for title in ("Validation", "Tuning"))
+    assert all(f">{title}</h2>" in (run.path / "report.html").read_text() for title in ("Validation", "Tuning"))
 
     Experiment("sample", tmp_path / "cached", **quick).report()
     for folder in (

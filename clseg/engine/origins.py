@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NotFetched', 'is_downloaded', 'find_file', 'refresh', 'at_revision', 'ask_hub', 'adapted_from', 'revision',
-           'pretrained', 'load_config', 'load_tokenizer', 'only_tokens', 'load_weights']
+           'pretrained', 'load_config', 'load_tokenizer', 'only_tokens', 'load_weights', 'merged']
 
 # %% ../../nbs/5_engine/01_origins.ipynb #e25fe9a2
 import errno
@@ -198,7 +198,7 @@ def load_weights(auto_class: Any, name: str | Path, new_head: bool = False, **op
     """A model with all of its weights, or all but a `new_head`. An adapter is merged into its base."""
     base = adapted_from(name)
     if base:
-        return _merged(load_weights(auto_class, base, True, **options), name)
+        return merged(load_weights(auto_class, base, True, **options), name)
     options |= {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if auto_class is transformers.AutoModelForCausalLM:
         options |= _mended_generation(name)
@@ -212,7 +212,8 @@ def load_weights(auto_class: Any, name: str | Path, new_head: bool = False, **op
     return model
 
 
-def _merged(model: Any, adapter: str | Path) -> Any:
+def merged(model: Any, adapter: str | Path) -> Any:
+    """The model with this adapter added to its weights."""
     import peft
 
     with warnings.catch_warnings():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SIZES', 'Head', 'Card', 'folder_of', 'read_card', 'identity', 'save_judge', 'load_head', 'Opinion', 'opinions',
-           'gathered', 'texts_of', 'Reader', 'Judge', 'judge']
+           'gathered', 'texts_of', 'Reader', 'Judge', 'loaded', 'judge']
 
 # %% ../../nbs/2_beyond/07_judge.ipynb #ef90c921
 import hashlib
@@ -217,6 +217,11 @@ def _loaded(name: str | Path, version: str) -> Judge:
     return Judge.load(name)
 
 
+def loaded(name: str | Path) -> Judge:
+    """A judge that stays loaded until another is asked for, or its files change."""
+    return _loaded(name, identity(name))
+
+
 def judge(stories: Sequence[Story], endings: Sequence[str] | None = None, model: str | Path = "large") -> list[float]:
     """How well each ending fits its story, from 0 to 100. `endings` defaults to the stories' own.
 
@@ -228,4 +233,4 @@ def judge(stories: Sequence[Story], endings: Sequence[str] | None = None, model:
         if not story.ending.strip():
             raise InputError(f"story {story.id} has no ending to judge")
     warn_if_not_english(stories)
-    return [opinion.fit for opinion in _loaded(model, identity(model))(stories, texts)]
+    return [opinion.fit for opinion in loaded(model)(stories, texts)]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Verifier', 'FILTERS', 'sampled', 'copies', 'several', 'repeats', 'near_gold', 'own_ending', 'unflipped', 'unverified',
-           'Filter', 'keep_some', 'best_endings']
+           'Filter', 'keep_some', 'alternatives', 'best_endings']
 
 # %% ../../nbs/2_beyond/05_candidates.ipynb #676fccb3
 from collections.abc import Callable, Mapping, Sequence
@@ -110,14 +110,21 @@ def keep_some(
     return [negative for group in groups.values() for negative in group[:keep]]
 
 # %% ../../nbs/2_beyond/05_candidates.ipynb #a182c0ed
+def alternatives(
+    model: Model, tokenizer: Tokenizer, stories: Sequence[Story], count: int, **options: Any
+) -> list[list[str]]:
+    """For each story, the usual ending and then those of `count - 1` samples that are new."""
+    usual = generate(model, tokenizer, stories, **options)
+    options["decoding"] = "nucleus"
+    samples = iter(generate(model, tokenizer, copies(stories, count - 1), **options) if count > 1 else [])
+    return [list(dict.fromkeys([first, *(next(samples) for _ in range(count - 1))])) for first in usual]
+
+
 def best_endings(
     model: Model, tokenizer: Tokenizer, stories: Sequence[Story], verifier: Verifier, count: int, **options: Any
 ) -> list[str]:
-    """Of the usual ending and `count - 1` samples, the likeliest a token that the verifier passes, if it passes any."""
-    usual = generate(model, tokenizer, stories, **options)
-    options["decoding"] = "nucleus"
-    samples = iter(generate(model, tokenizer, copies(stories, count - 1), **options))
-    texts = [list(dict.fromkeys([first, *(next(samples) for _ in range(count - 1))])) for first in usual]
+    """Of each story's alternatives, the likeliest a token that the verifier passes, if it passes any."""
+    texts = alternatives(model, tokenizer, stories, count, **options)
     offers = [
         replace(story, ending=first, negatives={str(n): text for n, text in enumerate(others)})
         for story, (first, *others) in zip(stories, texts, strict=True)
