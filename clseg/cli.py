@@ -83,6 +83,7 @@ def _stories(args: argparse.Namespace) -> None:
 def _best_of(
     args: argparse.Namespace, model: tuple[Any, Any], stories: list[Any], options: dict[str, Any]
 ) -> list[str]:
+    from clseg.engine.models import rounding
     from clseg.engine.origins import NotFetched
     from clseg.evaluation.judge import Judge
     from clseg.method.candidates import alternatives, best_endings
@@ -98,7 +99,8 @@ def _best_of(
             notice("the judge's model is not on this machine, so the NLI verifier chooses")
         else:
             texts = alternatives(*model, stories, args.best_of, **options)
-            return [best.ending for best, *_ in ranked(stories, texts, judge, "judging")]
+            with rounding(options.get("bf16", False)):
+                return [best.ending for best, *_ in ranked(stories, texts, judge, "judging")]
     verifier = HELPERS["verifier"].at(args.verifier or SETTINGS["verifier_model"].default, "verifying")
     return best_endings(*model, stories, verifier, args.best_of, **options)
 
@@ -218,13 +220,14 @@ def _judge_train(args: argparse.Namespace) -> None:
     rated += rated_endings(args.study[0], args.study[1:]) if args.study else []
     rated += read_labels(read_stories(args.stories)) if args.stories else []
 
-    from clseg.engine.models import keep_freed_memory
+    from clseg.engine.models import keep_freed_memory, rounding
     from clseg.evaluation.fitting import new_card, train_judge
     from clseg.evaluation.judge import read_card
 
     keep_freed_memory()
     card = new_card(args.model, args.layers) if args.model else read_card(args.like)
-    _print([train_judge(rated, card, Path(args.out).expanduser(), args.cache_dir)], 1)
+    with rounding(True):
+        _print([train_judge(rated, card, Path(args.out).expanduser(), args.cache_dir)], 1)
 
 
 def _judge_check(args: argparse.Namespace) -> None:
@@ -232,12 +235,13 @@ def _judge_check(args: argparse.Namespace) -> None:
         if not count.isdecimal():
             raise InputError(f"--most {name} needs a whole number, not '{count}'")
 
-    from clseg.engine.models import keep_freed_memory
+    from clseg.engine.models import keep_freed_memory, rounding
     from clseg.evaluation.checks import check_judge
 
     keep_freed_memory()
     most = {name: int(count) for name, count in args.most}
-    _print([check_judge(args.model, Path(args.data_dir).expanduser(), args.cache_dir, most)], 1)
+    with rounding(True):
+        _print([check_judge(args.model, Path(args.data_dir).expanduser(), args.cache_dir, most)], 1)
 
 # %% ../nbs/6_appendix/17_cli.ipynb #4cd62f23
 def _compare(args: argparse.Namespace) -> None:
