@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from .basics import Faults, InputError, duration, notice, plain_fields
 from .experiment.presets import default_out, load_settings
-from .settings import SETTINGS, Decoding, parse
+from .settings import SETTINGS, Decoding, Settings, parse
 
 # %% ../nbs/6_appendix/17_cli.ipynb #e71990a4
 # Each command imports what it needs when it runs, so that `clseg --help` never waits for torch.
@@ -101,7 +101,7 @@ def _best_of(
             texts = alternatives(*model, stories, args.best_of, **options)
             with rounding(options.get("bf16", False)):
                 return [best.ending for best, *_ in ranked(stories, texts, judge, "judging")]
-    verifier = HELPERS["verifier"].at(args.verifier or SETTINGS["verifier_model"].default, "verifying")
+    verifier = HELPERS["verifier"].at(args.verifier or Settings.verifier_model, "verifying")
     return best_endings(*model, stories, verifier, args.best_of, **options)
 
 

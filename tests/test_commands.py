@@ -59,7 +59,7 @@ def test_a_whole_run_leaves_the_documented_folder(whole):
     assert {"settings", "versions", "revisions", "hardware", "stages"} <= set(run.manifest)
     assert all(stage["seconds"] >= 0 and stage["facts"] for stage in run.manifest["stages"].values())
     report = (run.path / "report.ipynb").read_text()
-    assert "clseg (published)" in report and "it/s" not in report
+    assert "copy_first" in report and "(published)" not in report and "it/s" not in report
 
 
 def test_a_finished_run_returns_at_once_until_anything_changes(whole, monkeypatch):
