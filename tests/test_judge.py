@@ -146,8 +146,8 @@ def test_bad_ratings_are_named(tiny_judge, tmp_path, capsys, rows, message):
 
 
 def test_a_scale_may_run_downwards_and_have_decimal_commas(tmp_path):
-    (tmp_path / "mine.csv").write_text("context;ending;rating\nA.;B.;1\nA.;C.;4,5")
-    assert [each.rating for each in read_rated(tmp_path / "mine.csv", 5, 1)] == [2, 0.25]
+    (tmp_path / "mine.csv").write_text("context;ending;rating\nA.;B.;1\nA.;C.;4,5\nA.;D.;3E+00")
+    assert [each.rating for each in read_rated(tmp_path / "mine.csv", 5, 1)] == [2, 0.25, 1]
 
 
 def test_the_labels_are_for_training_stories_and_hold_no_corpus_text(corpora):

@@ -72,7 +72,9 @@ def read_rated(path: Path, low: float = 0, high: float = 2) -> list[Rated]:
         if not (fingerprint(context) and fingerprint(ending)):
             raise InputError(f"{where}: the context or the ending is empty")
         given = clean(values["rating"])
-        rating = float(given.replace(",", ".")) if re.fullmatch(r"[+-]?\d+([.,]\d+)?", given) else math.nan
+        rating = (
+            float(given.replace(",", ".")) if re.fullmatch(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", given) else math.nan
+        )
         if not min(low, high) <= rating <= max(low, high):
             raise InputError(f"{where}: rating must be a number from {low:g} to {high:g}, not '{given}'; see --scale")
         found.setdefault((context, ending), []).append(2 * (rating - low) / (high - low))

@@ -292,7 +292,7 @@ def read_table(path: Path, is_header: HeaderTest, wanted: str) -> list[Row]:
 
 def read_columns(path: Path, *names: str) -> list[Row]:
     """The rows of a table in which every row must have these columns, which are then found by these names."""
-    rows = read_table(path, lambda header: {*map(plain_name, names)} <= set(header), " and ".join(names))
+    rows = read_table(path, lambda header: {*map(plain_name, names)} <= set(header), " or ".join(names))
     for row in rows:
         for name in names:
             if plain_name(name) not in row.values:
