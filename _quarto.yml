@@ -6,7 +6,7 @@ project:
     - nbs/*/*.ipynb
     - nbs/manual/*.qmd
   resources:
-    - nbs/manual/small/*
+    - nbs/manual/paper/*
     - nbs/manual/pt/*
     - nbs/manual/checks/*
     - nbs/manual/readings/*
