@@ -1316,6 +1316,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                              'clseg/stories/readers.py'),
                                        'clseg.stories.readers.checked_endings': ( '6_appendix/readers.html#checked_endings',
                                                                                   'clseg/stories/readers.py'),
+                                       'clseg.stories.readers.endings_by_id': ( '6_appendix/readers.html#endings_by_id',
+                                                                                'clseg/stories/readers.py'),
                                        'clseg.stories.readers.preference_rows': ( '6_appendix/readers.html#preference_rows',
                                                                                   'clseg/stories/readers.py'),
                                        'clseg.stories.readers.read_cloze': ( '6_appendix/readers.html#read_cloze',

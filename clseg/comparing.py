@@ -28,7 +28,7 @@ from .notebook import Experiment
 from .report.runs import GIVEN, Run, earlier_run
 from .settings import Settings
 from .stories.corpora import downloads
-from .stories.readers import checked_endings, read_endings, read_finished
+from .stories.readers import checked_endings, endings_by_id, read_finished
 from .stories.story import Story, fingerprint, shuffled
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #5c0f054b
@@ -76,7 +76,7 @@ def _from_source(name: str, source: Any, stories: Sequence[Story]) -> list[Given
         if not is_run(path):
             raise InputError(f"{path}: a source is a file of endings or a finished run folder, and this is neither")
         return [replace(each, name=f"{name}/{each.name}".removeprefix("/")) for each in _from_run(Run(path), stories)]
-    endings = dict(zip(ids, read_endings(path, stories), strict=True))
+    endings = endings_by_id(path, stories, some=True)
     return [Given(name or path.stem, path.resolve().parent.name, endings, f"From the file {path}.")]
 
 

@@ -61,6 +61,17 @@ def test_files_and_runs_are_matched_by_story(options, tmp_path, capsys):
     assert run.systems.rougeL_f["again"] == 100 and "The paper's method" in run.metrics["about"]["clseg"]
 
 
+def test_only_a_table_with_ids_may_leave_stories_out(options, tmp_path):
+    paths = [tmp_path / name for name in ("a.jsonl", "b.jsonl", "lines.txt")]
+    for path, stories in zip(paths, [TEST[:8], TEST[:2:-1]], strict=False):
+        path.write_text("\n".join(json.dumps({"id": story.id, "ending": story.ending}) for story in stories))
+    paths[2].write_text("\n".join(story.ending for story in TEST[:8]))
+    run = clseg.compare(TEST, paths[:2], out=tmp_path / "out", **options)
+    assert run.endings("a") == run.endings("b") == {story.id: story.ending for story in TEST[3:8]}
+    with pytest.raises(clseg.InputError, match="lines.txt: has 8 endings, but there are 12"):
+        clseg.compare(TEST, paths[1:], out=tmp_path / "other", **options)
+
+
 def test_two_runs_get_names_of_their_own(options, tmp_path):
     other = shutil.copytree(STORED, tmp_path / "other")
     run = clseg.compare(STORED, [STORED, other], "run/clseg", tmp_path / "out", **options | {"judge_model": "none"})

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TABLES', 'PAIRS', 'Named', 'read_entries', 'read_stories', 'as_stories', 'read_finished', 'read_cloze', 'read_split',
-           'read_endings', 'checked_endings', 'preference_rows']
+           'endings_by_id', 'read_endings', 'checked_endings', 'preference_rows']
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #388d23a1
 import re
@@ -250,17 +250,18 @@ def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
     return split
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #ee742fb4
-def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
-    """An ending for each story: matched by id from a table, or in order from a file with one a line."""
+def endings_by_id(path: str | Path, stories: Sequence[Story], some: bool = False) -> dict[str, str]:
+    """Matched by id from a table, or in order from a file with one a line. With `some`, ids may leave stories out."""
     if Path(path).suffix.lower() not in TABLES:
         rows = [Row(f"{path}, line {n}", {"ending": line}) for n, line in numbered_lines(Path(path), len(stories))]
     else:
         rows = read_columns(Path(path), "ending")
-    if len(rows) != len(stories):
+    named = any("id" in row.values for row in rows)
+    if len(rows) != len(stories) and not (some and named):
         raise InputError(f"{path}: has {len(rows)} endings, but there are {len(stories)} stories")
     texts = [reply(row.where, "ending", row.values["ending"], "") for row in rows]
-    if not any("id" in row.values for row in rows):
-        return texts
+    if not named:
+        return {story.id: text for story, text in zip(stories, texts, strict=True)}
     known, endings = {plain_number(s.id): s.id for s in stories} | {s.id: s.id for s in stories}, {}
     for (where, values), text in zip(rows, texts, strict=True):
         given = text_in(where, "id", values.get("id"))
@@ -268,6 +269,12 @@ def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
         if story_id is None or story_id in endings:
             raise InputError(f"{where}: the id '{given}' is {'not a story' if story_id is None else 'repeated'}")
         endings[story_id] = text
+    return endings
+
+
+def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
+    """An ending for each story, in the stories' order."""
+    endings = endings_by_id(path, stories)
     return [endings[story.id] for story in stories]
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #ceffa013
