@@ -66,11 +66,9 @@ def _from_run(run: Run, stories: Sequence[Story]) -> list[Given]:
 # %% ../nbs/3_experiments/16_comparing.ipynb #a033797b
 def _from_source(name: str, source: Any, stories: Sequence[Story]) -> list[Given]:
     """The systems of one source. A `name` replaces a file's, and goes before those of a run's systems."""
-    ids = [story.id for story in stories]
     if not isinstance(source, str | os.PathLike | Run):
-        return [
-            Given(name, "", dict(zip(ids, checked_endings(stories, source, name), strict=True)), "Given as a list.")
-        ]
+        texts = zip(stories, checked_endings(stories, source, name), strict=True)
+        return [Given(name, "", {story.id: text for story, text in texts}, "Given as a list.")]
     path = source.path if isinstance(source, Run) else Path(source).expanduser()
     if path.is_dir():
         if not is_run(path):
