@@ -80,29 +80,38 @@ def _stories(args: argparse.Namespace) -> None:
     _print(preference_rows(stories) if args.preferences else rows)
 
 
-def _best_of(
-    args: argparse.Namespace, model: tuple[Any, Any], stories: list[Any], options: dict[str, Any]
-) -> list[str]:
-    from clseg.engine.models import rounding
+def _best_of(args: argparse.Namespace, stories: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+    from clseg.engine.models import load_model, rounding
     from clseg.engine.origins import NotFetched
     from clseg.evaluation.judge import Judge
     from clseg.method.candidates import alternatives, best_endings
     from clseg.method.systems import HELPERS
-    from clseg.writer import ranked
+    from clseg.writer import best_first, candidates, load_writer, scored
 
+    def row(found: Any) -> dict[str, Any]:
+        shown = [{"ending": each.ending, "fit": round(each.fit, 1)} for each in found]
+        return {"ending": best_first(found)[0].ending} | ({"candidates": shown} if args.candidates else {})
+
+    usual = not (args.verifier or args.chat) and options.get("decoding", "greedy") == "greedy"
+    if usual and Path(args.model, "writer.json").expanduser().is_file():
+        writer = load_writer(args.model)
+        return [*map(row, candidates(writer, stories, args.best_of, args.judge or "large", "writing", **options))]
+    model = load_model(args.model, args.chat)
     if not args.verifier:
         try:
             judge = Judge.load(args.judge or "large")
         except NotFetched:
-            if args.judge:
+            if args.judge or args.candidates:
                 raise
             notice("the judge's model is not on this machine, so the NLI verifier chooses")
         else:
-            texts = alternatives(*model, stories, args.best_of, **options)
+            texts = alternatives(*model, stories, args.best_of, progress=True, **options)
             with rounding(options.get("bf16", False)):
-                return [best.ending for best, *_ in ranked(stories, texts, judge, "judging")]
+                return [*map(row, scored(stories, texts, judge, "judging"))]
     verifier = HELPERS["verifier"].at(args.verifier or Settings.verifier_model, "verifying")
-    return best_endings(*model, stories, verifier, args.best_of, **options)
+    return [
+        {"ending": text} for text in best_endings(*model, stories, verifier, args.best_of, progress=True, **options)
+    ]
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -117,17 +126,19 @@ def _generate(args: argparse.Namespace) -> None:
         raise InputError("generate takes one seed")
     if args.best_of < 1:
         raise InputError("--best-of must be at least 1")
+    if args.candidates and args.verifier:
+        raise InputError("--candidates shows the judge's scores, so it cannot go with --verifier")
     stories = read_stories(args.file, args.columns, contexts_only=args.contexts_only)
 
     from clseg.engine.decoding import generate
     from clseg.engine.models import load_model
 
-    model = load_model(args.model, args.chat)
-    if args.best_of == 1:
-        endings = generate(*model, stories, progress=True, **options)
+    if args.best_of == 1 and not args.candidates:
+        endings = generate(*load_model(args.model, args.chat), stories, progress=True, **options)
+        rows: list[dict[str, Any]] = [{"ending": ending} for ending in endings]
     else:
-        endings = _best_of(args, model, stories, options | {"progress": True})
-    _print({"id": story.id, "ending": ending} for story, ending in zip(stories, endings, strict=True))
+        rows = _best_of(args, stories, options)
+    _print({"id": story.id, **row} for story, row in zip(stories, rows, strict=True))
 
 # %% ../nbs/6_appendix/17_cli.ipynb #01c61266
 def _score(args: argparse.Namespace) -> None:
@@ -158,28 +169,27 @@ def _end(args: argparse.Namespace) -> None:
     except UnicodeDecodeError:
         raise InputError("the story is not UTF-8 text") from None
 
-    from clseg.evaluation.judge import loaded
-    from clseg.writer import drafts, end, ranked, story_from
+    from clseg.writer import best_first, candidates, check_count, end, load_writer, story_from
 
     if not args.candidates:
         print(end(text, args.best_of, seed=args.seed, judge=args.judge, writer=args.writer))
         return
     story = story_from(text)
-    for each in ranked([story], [drafts(story, args.best_of, args.seed, args.writer)], loaded(args.judge))[0]:
+    check_count(args.best_of)
+    for each in best_first(candidates(load_writer(args.writer), [story], args.best_of, args.judge, seed=args.seed)[0]):
         print(f"{each.fit:3.0f}  {each.ending}")
 
 
 def _writer_train(args: argparse.Namespace) -> None:
-    from clseg.evaluation.ratings import read_labels
     from clseg.stories.readers import read_stories
 
-    rated = read_labels(read_stories(args.stories))
+    stories = read_stories(args.stories)
 
     from clseg.engine.models import keep_freed_memory
     from clseg.writer_training import BASE, train_writer
 
     keep_freed_memory()
-    _print([train_writer(rated, Path(args.out).expanduser(), args.model or BASE, args.alpha)], 1)
+    _print([train_writer(stories, Path(args.out).expanduser(), args.model or BASE, args.teacher, args.most)], 1)
 
 # %% ../nbs/6_appendix/17_cli.ipynb #6d77d88d
 def _judge(args: argparse.Namespace) -> None:
@@ -351,15 +361,16 @@ def _add_judge(commands: Any) -> None:
 def _add_writer(commands: Any) -> None:
     end = _command(commands, "end", _end, "write the last sentence of a story")
     end.add_argument("text", metavar="TEXT", nargs="?", help="the story so far, or - for standard input")
-    end.add_argument("--best-of", type=int, default=8, metavar="N", help="choose among N endings (default: 8)")
+    end.add_argument("--best-of", type=int, default=4, metavar="N", help="choose among N endings (default: 4)")
     end.add_argument("--candidates", action="store_true", help="show them all with their fit, the best first")
     end.add_argument("--seed", type=int, default=0, help="another seed gives other samples")
     end.add_argument("--judge", default="large", metavar="NAME", help="large (the default), small, or a folder")
     end.add_argument("--writer", metavar="DIR", help="a folder from clseg writer-train")
-    fit = _command(commands, "writer-train", _writer_train, "train a writer on the labels that come with clseg", "out")
-    fit.add_argument("--stories", required=True, metavar="FILE", help="roc_train.csv")
-    fit.add_argument("--model", help="the base model (default: SmolLM2-360M)")
-    fit.add_argument("--alpha", type=float, default=1.0, help="the weight of the negatives (default: 1)")
+    fit = _command(commands, "writer-train", _writer_train, "train a writer on a teacher's endings", "out")
+    fit.add_argument("--stories", required=True, metavar="FILE", help="the teacher's stories, such as roc_train.csv")
+    fit.add_argument("--teacher", default="", metavar="FILE", help="a table of id and ending (default: clseg's own)")
+    fit.add_argument("--most", type=int, default=0, metavar="N", help="use only the teacher's first N stories")
+    fit.add_argument("--model", help="the base model (default: SmolLM2-1.7B-Instruct)")
 
 
 def _add_study(commands: Any) -> None:
@@ -426,6 +437,7 @@ def parser() -> argparse.ArgumentParser:
     stories.add_argument("--preferences", action="store_true", help="give prompt/chosen/rejected rows")
     write = _command(commands, "generate", _generate, "write an ending for each story, as JSON Lines", "model", "file")
     write.add_argument("--best-of", type=int, default=1, metavar="N", help="return the best of N endings")
+    write.add_argument("--candidates", action="store_true", help="add them all with their fit, the greedy one first")
     chooser = write.add_mutually_exclusive_group()
     chooser.add_argument("--judge", metavar="NAME", help="which judge chooses: large (the default), small, or a folder")
     chooser.add_argument("--verifier", metavar="MODEL", help="let this NLI model choose instead")

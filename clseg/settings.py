@@ -87,7 +87,9 @@ class RecipeSettings:
     hard_negatives: tuple[str, ...] = _setting(
         ("rs",), "Its kinds of negative: so, cr, rs, gcl, own, sampled, other, similar, opposite or a plugin's."
     )
-    hard_objective: str = _setting("ranking", "unlikelihood, masked_unlikelihood, ranking, dpo or a plugin's.")
+    hard_objective: str = _setting(
+        "ranking", "unlikelihood, masked_unlikelihood, ranking, dpo, anchored_dpo or a plugin's."
+    )
     sharpness: float = _setting(
         2.0, "How steeply `ranking` punishes a negative that nears the gold ending.", above=0, tunable=True
     )
@@ -103,6 +105,23 @@ class RecipeSettings:
     )
     keep: int = _setting(1, "The most candidates of each kind that a story keeps.", above=0)
     hardest: bool = _setting(False, "Keep the candidates that the model finds likeliest, and not the first.")
+    fit_below: float = _setting(
+        0.0, "Keep only candidates with a lower fit than this, the worst first; 0 asks no judge.", most=100, later=True
+    )
+    length_gap: int = _setting(
+        0, "Drop candidates more than this many words longer or shorter than the positives; 0 for none.", later=True
+    )
+    positives: tuple[str, ...] = _setting(
+        ("gold",),
+        "What is pulled up: the gold ending, the best `sampled` candidate if it reaches `fit_below`, the teacher's.",
+        choices=("gold", "best", "taught"),
+        later=True,
+    )
+    teacher: str = _setting(
+        "",
+        "A table of `id` and `ending`, for `taught` positives; if empty, the one that comes with clseg.",
+        later=True,
+    )
     rounds: int = _setting(
         1, "Train on the stories in this many shares, each with the newest model's negatives.", above=0
     )
@@ -128,6 +147,9 @@ class Optimising:
     clip: float = _setting(0.0, "The largest gradient norm; 0 for no clipping.", tunable=True)
     lora_rank: int = _setting(
         0, "Train LoRA adapters of this rank and merge them; 0 trains every weight.", tunable=True
+    )
+    lora_layers: int = _setting(
+        0, "Give adapters only to this many top layers, which saves the gradients below; 0 for all.", later=True
     )
     bf16: bool = _setting(True, "Train, score and decode in bfloat16, on a GPU or CPU that has instructions for it.")
 
@@ -326,6 +348,8 @@ class Training(_Checked, TrainingMachine, Validating, Optimising):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.lora_layers and not self.lora_rank:
+            raise InputError("lora_layers says where adapters go, but there are none; set lora_rank")
         if (self.keep_best or self.patience) and not self.validate_every:
             raise InputError("keep_best and patience need validations to go by; set validate_every")
 

@@ -3,6 +3,8 @@
 import io
 import json
 import sys
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,52 +13,82 @@ from conftest import ROOT, SAMPLE, breaking_objective
 
 import clseg
 from clseg.cli import main
+from clseg.engine import overhearing
+from clseg.engine.decoding import Rule, write_endings
 from clseg.engine.origins import NotFetched
 from clseg.engine.packing import encode
-from clseg.engine.scoring import log_likelihoods, score_endings
-from clseg.evaluation.ratings import Rated
-from clseg.method.objectives import masked_unlikelihood
-from clseg.settings import Training
+from clseg.engine.scoring import log_likelihoods
+from clseg.engine.states import ending_states
+from clseg.evaluation.judge import Head, save_judge
+from clseg.settings import Decoding
 from clseg.stories.story import CAKE
-from clseg.writer import load_writer
-from clseg.writer_training import OWN, Lesson, lesson_loss, lessons, train_writer
+from clseg.stories.tables import clean
+from clseg.writer import candidates, load_writer
+from clseg.writer_training import train_writer
 
 
 @pytest.fixture(scope="module")
-def rated(stories):
-    """SYNTHETIC labels: the gold ending is good, and one stock sentence is the model's own wrong one."""
-    rows = [(s, s.ending, 2) for s in stories] + [(s, "Purple monkeys sang.", 0) for s in stories]
-    return [Rated(*row, (min(OWN),)) for row in rows]
+def teacher(stories, tmp_path_factory):
+    """SYNTHETIC: each story's own ending, and one stock sentence."""
+    path = tmp_path_factory.mktemp("teacher") / "teacher.jsonl"
+    rows = [{"id": s.id, "ending": text} for s in stories for text in (s.ending, "They all went home.")]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return str(path)
 
 
 @pytest.fixture(scope="module")
-def writer(rated, tiny_models, tmp_path_factory):
+def writer(stories, teacher, tiny_models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("writer")
-    train_writer(rated, folder, str(tiny_models / "gpt2"))
+    train_writer(stories, folder, str(tiny_models / "gpt2"), teacher)
     return folder
 
 
-def test_the_loss_is_the_mean_over_good_endings(tiny):
-    model, tokenizer = tiny
-    so, cr, rs = CAKE.negatives.values()
-    (whole,) = encode(tokenizer, [CAKE], 256)
-    batch = [Lesson(**vars(whole), good=2), Lesson("short", whole.context, whole.endings[:1], 1)]
-    found = lesson_loss(0.5)(model, batch)
-    turns = [clseg.Story("a", CAKE.context, good, {"cr": cr, "rs": rs}) for good in (CAKE.ending, so)]
-    wanted = masked_unlikelihood(score_endings(model, encode(tokenizer, turns, 256), packed=False), 0.5)
-    assert all(torch.allclose(found[name][0], wanted[name].mean(), atol=1e-5) for name in wanted)
-    assert found["unlikelihood"][1] == 0 < found["unlikelihood"][0]
+def test_a_teacher_of_other_stories_is_refused(stories, tmp_path):
+    with pytest.raises(clseg.InputError, match="roc_train.csv: 5 of its stories are not among those given"):
+        train_writer(stories, tmp_path, most=5)
 
 
-def test_held_out_labels_teach_nothing(rated):
-    assert len(lessons(rated)) == 48
-    assert lessons([Rated(r.story, r.ending, r.rating, r.writers, "test") for r in rated]) == []
+@pytest.mark.parametrize(("layer", "overhears"), [(1, True), (2, False)])
+def test_a_judge_overhears_only_untouched_layers(layer, overhears, writer, stories, tmp_path, monkeypatch):
+    ready, reread = load_writer(writer), []
+    assert ready.untouched.layers == (1,)
+    torch.manual_seed(0)
+    save_judge(tmp_path, replace(ready.untouched, layers=(layer,)), Head(1, ready.model.config.hidden_size), {})
+    recall = overhearing.Overheard._recalled
+    monkeypatch.setattr(overhearing.Overheard, "_recalled", lambda *given: reread.append(recall(*given)) or reread[-1])
+    found = candidates(ready, stories[:9], 3, tmp_path, max_new_tokens=8, decode_batch=12)
+    assert bool(reread) == overhears
+    assert [own[0].ending for own in found] == [*map(clean, clseg.generate(*ready[:2], stories[:9], max_new_tokens=8))]
+    for story, own in zip(stories, found, strict=False):
+        fits = clseg.judge([story] * len(own), [each.ending for each in own], tmp_path)
+        assert [each.fit for each in own] == pytest.approx(fits, abs=0.02)
+
+
+def test_overheard_states_are_those_of_a_second_reading(tiny, stories):
+    (model, tokenizer), some = tiny, stories[:20]
+    overheard, written = overhearing.Overheard(model, [1, 2]), []
+
+    def dictated(logits, seen, draws, config):
+        """Each row writes its story's gold ending, so that rows finish at different steps."""
+        texts = tokenizer.batch_decode(seen)
+        own = [next(each for s, each in zip(some, encoded, strict=True) if s.prompt in text) for text in texts]
+        written.append(len(seen))
+        return torch.tensor([each.endings[0][len(written) - 1] for each in own])
+
+    encoded = encode(tokenizer, some, 256)
+    with overheard.during(Rule(dictated)) as rule:
+        write_endings(model, tokenizer, some, Decoding(max_new_tokens=60, stop="eos"), rule)
+    assert len(set(written)) > 3
+    assert all(overheard._recalled(each.context, each.endings[0]) is not None for each in encoded)
+    asked = [replace(each, endings=[encoded[n - 1].endings[0], each.endings[0]]) for n, each in enumerate(encoded)]
+    for ours, right in zip(overheard.states(asked), ending_states(model, asked, [1, 2]), strict=True):
+        assert torch.allclose(torch.cat(ours), torch.cat(right), atol=0.01)
 
 
 def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stories):
     before, after, plain = (
         torch.tensor(log_likelihoods(*model, stories))
-        for model in (tiny, load_writer(writer), clseg.load_model(writer))
+        for model in (tiny, load_writer(writer)[:2], clseg.load_model(writer))
     )
     assert after.mean() > before.mean() and torch.allclose(after, plain)
     assert {path.name for path in writer.iterdir()} == {
@@ -66,19 +98,17 @@ def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stori
     }
 
 
-def test_training_goes_on_after_a_break(writer, rated, tiny_models, tmp_path, monkeypatch):
+def test_training_goes_on_after_a_break(writer, stories, teacher, tiny_models, tmp_path, monkeypatch):
     breaking, calls = breaking_objective(at_call=30)
-    monkeypatch.setattr("clseg.writer_training.Training", lambda **given: Training(**given, checkpoint_seconds=0))
-    monkeypatch.setattr(
-        "clseg.writer_training.masked_unlikelihood", lambda *given: breaking(*given) and masked_unlikelihood(*given)
-    )
+    monkeypatch.setattr("clseg.writer_training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
+    again = partial(train_writer, stories, tmp_path, str(tiny_models / "gpt2"), teacher)
     with pytest.raises(KeyboardInterrupt):
-        train_writer(rated, tmp_path, str(tiny_models / "gpt2"))
-    train_writer(rated, tmp_path, str(tiny_models / "gpt2"))
-    assert len(calls) == 30 + 24
+        again()
+    again()
+    assert len(calls) == 30 + 20
     assert (tmp_path / "adapter_model.safetensors").read_bytes() == (writer / "adapter_model.safetensors").read_bytes()
     with pytest.raises(clseg.InputError, match="never overwritten"):
-        train_writer(rated, tmp_path, str(tiny_models / "gpt2"))
+        again()
 
 
 def test_the_ending_is_the_candidate_that_fits_best(writer, tiny_judge, capsys, monkeypatch):
@@ -87,7 +117,7 @@ def test_the_ending_is_the_candidate_that_fits_best(writer, tiny_judge, capsys, 
     texts = [line[5:] for line in capsys.readouterr().out.splitlines()]
     fits = clseg.judge([CAKE] * 5, texts, tiny_judge)
     assert fits == sorted(fits, reverse=True) and fits[0] > fits[-1]
-    greedy = " ".join(clseg.generate(*load_writer(writer), [CAKE])[0].split())
+    greedy = " ".join(clseg.generate(*load_writer(writer)[:2], [CAKE])[0].split())
     assert greedy in texts and clseg.end(CAKE.prompt, 1, writer=writer, judge="not needed") == greedy
     piped = "\ufeff" + "\r\n".join(CAKE.context) + "\r\n"
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(piped.encode())))
@@ -116,6 +146,20 @@ def test_generate_lets_the_judge_choose(tiny_models, tiny_judge, capsys):
         endings = [json.loads(line)["ending"] for line in capsys.readouterr().out.splitlines()]
         fits.append(torch.tensor(clseg.judge(stories, endings, tiny_judge)))
     assert (fits[1] > fits[0] - 0.1).all() and fits[1].mean() > fits[0].mean()
+
+
+@pytest.mark.parametrize("adapted", [True, False])
+def test_generate_shows_its_candidates(adapted, writer, tiny_models, tiny_judge, capsys):
+    command = ["generate", str(writer if adapted else tiny_models / "gpt2"), str(SAMPLE / "roc_val.csv")]
+    command += ["-p", "max_new_tokens", "6"]
+    assert main(command) == 0
+    greedy = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert main([*command, "--best-of", "3", "--candidates", "--judge", str(tiny_judge)]) == 0
+    for plain, row in zip(greedy, map(json.loads, capsys.readouterr().out.splitlines()), strict=True):
+        fits = {each["ending"]: each["fit"] for each in row["candidates"]}
+        assert (row["id"], clean([*fits][0])) == (plain["id"], clean(plain["ending"]))
+        assert fits[row["ending"]] == max(fits.values())
+    assert main([*command, "--candidates", "--verifier", "any"]) == 2
 
 
 def test_without_the_judges_model_the_verifier_still_chooses(tiny_models, capsys, monkeypatch):

@@ -8,7 +8,7 @@ __all__ = ['RULES', 'RowCache', 'penalise', 'greedy', 'authors', 'nucleus', 'Rul
 # %% ../../nbs/5_engine/09_decoding.ipynb #3e207fe1
 import inspect
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, takewhile
@@ -251,9 +251,18 @@ def _batch_size(model: Model, length: int) -> int:
 
 
 def write_endings(
-    model: Model, tokenizer: Tokenizer, stories: Sequence[Story], config: Decoding, rule: Rule, progress: bool = False
+    model: Model,
+    tokenizer: Tokenizer,
+    stories: Sequence[Story],
+    config: Decoding,
+    rule: Rule,
+    progress: bool = False,
+    likeliest: Container[int] = (),
 ) -> list[str]:
-    """An ending for each story under any rule, built in or not."""
+    """An ending for each story under any rule, built in or not.
+
+    The stories at the places `likeliest` draw only zeros, with which `nucleus` takes the likeliest token.
+    """
     prompts = prompt_tokens(tokenizer, stories, window(model) - config.max_new_tokens)
     longest = max(map(len, prompts), default=0) + config.max_new_tokens
     ordinary = can_pack(model) and longest <= reach(model)
@@ -266,6 +275,7 @@ def write_endings(
         dice = [random.Random(derive_seed(config.seed, stories[index].id)) for index in batch if rule.samples]
         draws = torch.tensor([[die.random() for _ in range(config.max_new_tokens)] for die in dice])
         draws = draws if dice else torch.zeros(len(batch), config.max_new_tokens)
+        draws[[row for row, index in enumerate(batch) if index in likeliest]] = 0
         return write(model, tokenizer, [prompts[index] for index in batch], draws.to(model.device), config, rule)
 
     with rounding(config.bf16), evaluating(model), memory_advice("decode_batch"):

@@ -120,6 +120,7 @@ def sentiment(plan: Plan) -> Source:
         "epochs": settings.helper_epochs,
         "seed": seed,
         "lora_rank": 0,
+        "lora_layers": 0,
     }
     if settings.sentiment_lr:
         decisive |= {"lr": settings.sentiment_lr, "warmup": 0.1, "schedule": "linear", "clip": 1.0}

@@ -159,6 +159,9 @@ class Recipe:
     hardest: bool = False
     rounds: int = 1
     contrast: str = ""
+    fit_below: float = 0
+    length_gap: int = 0
+    positives: tuple[str, ...] = ("gold",)
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Recipe":
@@ -194,4 +197,6 @@ def describe(system: str, recipe: Recipe | None = None) -> str:
         return _ABOUT.get(system, "")
     against = ", ".join(_IN_WORDS.get(kind, f"negatives of the kind {kind}") for kind in own.negatives) or "nothing"
     opening = "The paper's method. " * (system == "clseg")
-    return f"{opening}Trained on the gold endings and against {against}, under {own.objective.replace('_', ' ')}."
+    names = {"gold": "the gold endings", "best": "the model's best samples", "taught": "a teacher's endings"}
+    good = ", ".join(names[kind] for kind in (recipe.positives if recipe else ["gold"]))
+    return f"{opening}Trained on {good} and against {against}, under {own.objective.replace('_', ' ')}."

@@ -24,6 +24,7 @@ from ..engine.packing import Encoded, encode, to_device
 from ..engine.records import Log
 from ..engine.scoring import Scores, log_likelihoods, score_endings
 from ..engine.tokens import Tokenizer
+from .lessons import Lesson, Positives, in_turns, laid_out
 from .objectives import ObjectiveRow, objective_row
 from .scl import Objective, unlikelihood
 from ..settings import Decoding, Training
@@ -71,6 +72,8 @@ def story_loss(objective: Objective, alpha: float) -> Loss:
 
     def loss(model: Model, examples: Sequence[Encoded | Contrasted]) -> dict[str, Tensor]:
         scores = score_examples(model, examples)
+        if lessons := [example for example in examples if isinstance(example, Lesson)]:
+            return in_turns(lambda turns: objective(turns, alpha), scores, lessons)
         if rows := [example.reference for example in examples if isinstance(example, Referenced)]:
             padded = [[*row, *[0.0] * (scores.mask.shape[1] - len(row))] for row in rows]
             scores = replace(scores, reference=to_device(padded, model.device))
@@ -139,6 +142,7 @@ def train(
     name: str = "training",
     reference: Sequence[Sequence[float]] | None = None,
     altered: Mapping[str, Sequence[str]] | None = None,
+    positives: Positives | None = None,
     validation: Sequence[Story] = (),
     stop: str = Decoding.stop,
     **options: Any,
@@ -146,31 +150,39 @@ def train(
     """Train `model` in place and return each step's loss terms. `options` are the fields of `Training`.
 
     Stories without negatives give plain fine-tuning. With a `checkpoint` file, the same call goes on after a break.
-    `objective` is a function, or one of `unlikelihood`, `masked_unlikelihood`, `ranking` and `dpo`.
+    `objective` is a function, or one of `unlikelihood`, `masked_unlikelihood`, `ranking`, `dpo` and `anchored_dpo`.
     `reference` gives each story's summed log-probabilities, gold first; DPO takes them from `model` by default.
     `altered` maps a story's id to another context: the gold ending after that context becomes one more negative.
+    `positives` maps a story's id to good endings, each of which takes its gold ending's place, also in `reference`.
     With `validation` stories and `validate_every`, those steps' entries also hold `validation/loss` and more, among
     it three sample endings, which `stop` ends.
     """
     row, config, stories = objective_row(objective), Training(**options), as_stories(stories)
     if altered and (row.needs_reference or reference is not None):
         raise InputError("altered contexts cannot be combined with DPO or with reference scores")
+    if altered and positives:
+        raise InputError("altered contexts cannot be combined with positives")
+    for stray in (positives or {}).keys() - {story.id for story in stories}:
+        raise InputError(f"there are positives for '{stray}', which is not among the stories")
+    given, stories = stories, laid_out(stories, positives) if positives else stories
     encoded = encode(tokenizer, stories, window(model))
-    examples: list[Encoded | Contrasted] = list(encoded)
+    lessons = [Lesson(**vars(e), good=len(positives.get(e.id, [""]))) for e in encoded] if positives else []
+    examples: list[Encoded | Contrasted] = [*(lessons or encoded)]
     if altered:
         moved = {n: Story(s.id, tuple(altered[s.id]), s.ending) for n, s in enumerate(stories) if s.id in altered}
         for n, twin in zip(moved, encode(tokenizer, list(moved.values()), window(model)), strict=True):
             examples[n] = Contrasted(twin.id, encoded[n], twin)
     about = examples, f"alpha {float(alpha)}" + (f" {objective}" if isinstance(objective, str) else "")
     validation = as_stories(validation)
-    validate = _validator(model, tokenizer, stories, validation, config, stop)
+    validate = _validator(model, tokenizer, given, validation, config, stop)
     if row.needs_reference and reference is None:
         with rounding(config.bf16):
             reference = log_likelihoods(model, tokenizer, stories, "reference", config.micro_tokens, summed=True)
     if reference is not None:
         if [*map(len, reference)] != [len(story.endings) for story in encoded]:
             raise InputError("reference needs one score for each story's gold ending and for each of its negatives")
-        examples = [Referenced(**vars(story), reference=own) for story, own in zip(encoded, reference, strict=True)]
+        kind, pairs = Lesson if lessons else Referenced, zip(lessons or encoded, reference, strict=True)
+        examples = [kind(**vars(story) | {"reference": own}) for story, own in pairs]
     loss, path = story_loss(row.function, alpha), Path(checkpoint) if checkpoint else None
     # The reference was scored without dropout.
     with without_dropout(model) if row.needs_reference else nullcontext(), rounding(config.bf16):
