@@ -1,5 +1,6 @@
 """Tiny random models for logic, and the paths of the sample and of the real corpora."""
 
+import json
 import os
 import shutil
 import sys
@@ -83,6 +84,15 @@ def tiny_judge(tiny_models, stories, tmp_path_factory):
     folder = tmp_path_factory.mktemp("judge")
     train_judge(rated, new_card(str(tiny_models / "gpt2"), (1, 2)), folder / "judge", folder / "cache")
     return folder / "judge"
+
+
+@pytest.fixture(scope="session")
+def teacher(stories, tmp_path_factory):
+    """SYNTHETIC: each story's own ending, and one stock sentence."""
+    path = tmp_path_factory.mktemp("teacher") / "teacher.jsonl"
+    rows = [{"id": s.id, "ending": text} for s in stories for text in (s.ending, "They all went home.")]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return str(path)
 
 
 @pytest.fixture

@@ -70,6 +70,7 @@ TRAIN, COPY = {"train hard"}, object()
 VERIFIED = {"filter hard_rs: unverified", "negatives hard_rs"} | TRAIN
 RS, SIMILAR = {"candidates rs"} | VERIFIED, {"candidates similar", "negatives hard_similar"} | TRAIN
 KEPT = {"negatives hard_rs", "negatives hard_similar"} | TRAIN
+SORTING = [("judge", ""), ("filter", ": fitting")]
 EFFECTS = {
     "hard_negatives": ("rs", TRAIN),
     "hard_objective": ("unlikelihood", TRAIN),
@@ -81,6 +82,10 @@ EFFECTS = {
     "filters": ("rs:unverified,rs:near_gold", {"filter hard_rs: near_gold"} | VERIFIED),
     "keep": (2, KEPT),
     "hardest": (True, KEPT),
+    "fit_below": (50, {f"{step} hard_{kind}{end}" for kind in ("rs", "similar") for step, end in SORTING} | KEPT),
+    "length_gap": (2, {"positives", "filter hard_rs: length", "filter hard_similar: length"} | KEPT),
+    "positives": ("gold,taught", {"positives"} | TRAIN),
+    "teacher": ("not read while no positives are taught", set()),
     "rounds": (2, VERIFIED | KEPT),
     "contrast": ("similar", TRAIN),
     "verifier_model": (COPY, VERIFIED),
@@ -89,8 +94,9 @@ EFFECTS = {
 
 
 @pytest.mark.parametrize("name", vars(RecipeSettings()))
-def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tmp_path):
+def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, teacher, tmp_path):
     value, expected = EFFECTS[name]
+    quick |= {"judge_model": str(tiny_judge), "teacher": teacher}
     if value is COPY:
         value = shutil.copytree(quick[name], tmp_path / "copy")
         (value / "notes.json").write_text("{}")
@@ -127,6 +133,11 @@ def test_every_option_at_once_reaches_the_report(quick, tmp_path):
         ({"filters": "sr:duplicates"}, "unknown kind of negative 'sr'"),
         ({"contrast": "gcl"}, "alters the context"),
         ({"contrast": "so", "hard_objective": "dpo"}, "cannot be combined"),
+        ({"positives": "best"}, "set fit_below, and add sampled"),
+        ({"positives": "bets"}, "did you mean 'best'"),
+        ({"fit_below": 50}, "needs a judge"),
+        ({"positives": "taught"}, "no ending for 48 of the 48 training stories"),
+        ({"positives": "taught", "contrast": "so"}, "the only positives"),
         ({"verifier_model": "nli"}, "the judge would score its own choices"),
     ],
 )
@@ -134,6 +145,51 @@ def test_a_bad_recipe_is_refused_before_anything_runs(quick, changes, cause):
     changes = {name: quick["nli_model"] if value == "nli" else value for name, value in changes.items()}
     with pytest.raises(clseg.InputError, match=cause):
         Pipeline(load_settings("sample", **quick | RECIPE | changes))
+
+
+JUDGED = {"systems": "hard", "hard_negatives": "sampled", "candidates": 3, "fit_below": 50, "keep": 1}
+
+
+def test_the_judge_sorts_samples_into_positives_and_negatives(quick, tiny_judge):
+    recipe = quick | JUDGED | {"judge_model": str(tiny_judge), "positives": "best", "bf16": False}
+    pipeline = Pipeline(load_settings("sample", **recipe))
+    drawn = next(stage for stage in pipeline.stages.values() if stage.name == "candidates sampled")
+    pipeline.build([drawn])
+    by_id, samples = {story.id: story for story in pipeline.data.train}, pipeline.plan.result(drawn)
+    fits = clseg.judge([by_id[each.id] for each in samples], [each.text for each in samples], tiny_judge)
+    threshold = sum(sorted(fits)[71:73]) / 2
+    pipeline = Pipeline(load_settings("sample", **recipe | {"fit_below": threshold}))
+    inputs = pipeline.models[0].inputs
+    pipeline.build(inputs.values())
+    positives, kept = pipeline.plan.result(inputs["positives"]), pipeline.plan.result(inputs["negatives sampled"])
+    assert 0 < len(kept) < 48
+    for id, story in by_id.items():
+        worst, _, best = sorted((fit, each.text) for each, fit in zip(samples, fits, strict=True) if each.id == id)
+        assert positives[id] == [best[1] if best[0] >= threshold else story.ending]
+        assert texts_for(kept, id) == [worst[1]] * (worst[0] < threshold)
+
+
+def test_lessons_in_rounds_reach_the_report(quick, tiny_judge, teacher, tmp_path):
+    recipe = JUDGED | {"judge_model": str(tiny_judge), "teacher": teacher, "positives": "best,taught", "rounds": 2}
+    recipe |= {"hard_objective": "anchored_dpo", "length_gap": 9, "alpha": "0,1", "fit_below": 99}
+    run = clseg.run("sample", tmp_path / "run", **quick | recipe)
+    losses = json.loads((run.path / "losses.json").read_text())["systems"]
+    assert len(losses["hard-alpha1"]) == len(losses["hard-alpha0"]) == len(losses["control"])
+    assert losses["hard-alpha1"][0]["dpo"] > 0 and losses["hard-alpha0"][0]["unlikelihood"] == 0
+    assert losses["hard-alpha0"][0]["likelihood"] != losses["control"][0]["likelihood"]
+    assert "a teacher's endings" in run.metrics["about"]["hard-alpha1"]
+    assert "against" not in run.metrics["about"]["hard-alpha0"]
+
+
+def test_a_teacher_is_known_by_its_content(quick, teacher, tmp_path):
+    def key(path):
+        recipe = {"systems": "hard", "positives": "taught", "teacher": path}
+        return Pipeline(load_settings("sample", **quick | recipe)).models[0].key
+
+    copy = shutil.copy(teacher, tmp_path / "copy.jsonl")
+    assert key(copy) == key(teacher)
+    copy.write_text(copy.read_text().replace("went home", "went out", 1))
+    assert key(copy) != key(teacher)
 
 
 def test_held_out_cloze_stories_reach_no_training(tmp_path):

@@ -94,10 +94,15 @@ def invalidated(before, after):
     return {s.name for s in fresh if s.kind not in MEASURES}, {s.kind for s in fresh if s.name.endswith(" pt")}
 
 
-# Those that describe the system `hard` have a table of their own, in test_hard.py. Three need other settings
-# or a chat model, and are in test_tuning.py and test_chat.py.
+# Those that describe the system `hard` have a table of their own, in test_hard.py. Four need other settings
+# or a chat model, and are below and in test_tuning.py and test_chat.py.
 @pytest.mark.parametrize(
-    "name", [name for name in SETTINGS if name not in {*vars(RecipeSettings()), "keep_best", "patience", "chat"}]
+    "name",
+    [
+        name
+        for name in SETTINGS
+        if name not in {*vars(RecipeSettings()), "keep_best", "patience", "chat", "lora_layers"}
+    ],
 )
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, tmp_path):
     (value, method, measures), quick["judge_model"] = EFFECTS[name], tiny_judge
@@ -106,6 +111,11 @@ def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judg
         assert invalidated(quick, quick | {name: value}) == (set(), set())  # a model's path does not matter
         (value / "notes.json").write_text("{}")
     assert invalidated(quick, quick | {name: value}) == (method, measures)
+
+
+def test_the_layers_of_the_adapters_count(quick):
+    quick |= {"lora_rank": 2}
+    assert invalidated(quick, quick | {"lora_layers": 1}) == (TRAINED, set())
 
 
 @pytest.mark.parametrize("rule, name", [("beam", "beams"), ("nucleus", "top_p"), ("nucleus", "temperature")])

@@ -29,7 +29,8 @@ PUBLIC = {
     "Negative": "id text source context tag",
     "sample_negatives": "stories kind seed helpers",
     "scl_loss": "model tokenizer stories alpha",
-    "train": "model tokenizer stories alpha objective checkpoint name reference altered validation stop options",
+    "train": "model tokenizer stories alpha objective checkpoint name reference altered positives "
+    "validation stop options",
     "System": "negatives objective",
     "score": "endings references recipe",
     "Run": "path",

@@ -28,15 +28,6 @@ from clseg.writer_training import train_writer
 
 
 @pytest.fixture(scope="module")
-def teacher(stories, tmp_path_factory):
-    """SYNTHETIC: each story's own ending, and one stock sentence."""
-    path = tmp_path_factory.mktemp("teacher") / "teacher.jsonl"
-    rows = [{"id": s.id, "ending": text} for s in stories for text in (s.ending, "They all went home.")]
-    path.write_text("\n".join(map(json.dumps, rows)))
-    return str(path)
-
-
-@pytest.fixture(scope="module")
 def writer(stories, teacher, tiny_models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("writer")
     train_writer(stories, folder, str(tiny_models / "gpt2"), teacher)

@@ -192,7 +192,10 @@ def arms(plan: Plan) -> list[Arm]:
                 written = endings(
                     plan, name, model, scored, plan.decoding(settings.decoding, derive_seed(seed, "endings"))
                 )
-            measures, about = all_measures(plan, name, scored, written, model), describe(system, recipes.get(system))
+            measures, about = (
+                all_measures(plan, name, scored, written, model),
+                describe(system, recipes.get(system), alpha),
+            )
             found.append(Arm(name, label, system, alpha, model, written, measures, about))
     return found
 

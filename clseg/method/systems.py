@@ -190,7 +190,7 @@ _IN_WORDS = {
 }
 
 
-def describe(system: str, recipe: Recipe | None = None) -> str:
+def describe(system: str, recipe: Recipe | None = None, alpha: float | None = None) -> str:
     """What a system is, in a sentence; nothing if that is not known."""
     own = recipe.system if recipe else SYSTEMS.get(system)
     if system in _ABOUT or not own:
@@ -199,4 +199,6 @@ def describe(system: str, recipe: Recipe | None = None) -> str:
     opening = "The paper's method. " * (system == "clseg")
     names = {"gold": "the gold endings", "best": "the model's best samples", "taught": "a teacher's endings"}
     good = ", ".join(names[kind] for kind in (recipe.positives if recipe else ["gold"]))
+    if alpha == 0 and recipe and recipe.positives != ("gold",):
+        return f"Trained on {good}, with no negatives."
     return f"{opening}Trained on {good} and against {against}, under {own.objective.replace('_', ' ')}."

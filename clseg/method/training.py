@@ -182,7 +182,7 @@ def train(
         if [*map(len, reference)] != [len(story.endings) for story in encoded]:
             raise InputError("reference needs one score for each story's gold ending and for each of its negatives")
         kind, pairs = Lesson if lessons else Referenced, zip(lessons or encoded, reference, strict=True)
-        examples = [kind(**vars(story) | {"reference": own}) for story, own in pairs]
+        examples = [kind(**dict[str, Any](vars(story), reference=own)) for story, own in pairs]
     loss, path = story_loss(row.function, alpha), Path(checkpoint) if checkpoint else None
     # The reference was scored without dropout.
     with without_dropout(model) if row.needs_reference else nullcontext(), rounding(config.bf16):
