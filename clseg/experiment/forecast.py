@@ -235,7 +235,10 @@ class Forecast:
                 shape.weights * (0.01 if lora else 1),
                 work.times * math.ceil(len(work.stories) / facts["batch_size"]),
             )
-            seconds = (seconds * (0.7 if lora else 1) + steps * rates["step"] * changed) / self.settings.processes
+            adapted = min(1, facts.get("lora_layers", shape.layers) / shape.layers)  # gradients stop below these
+            seconds = (
+                seconds * (0.35 + 0.35 * adapted if lora else 1) + steps * rates["step"] * changed
+            ) / self.settings.processes
             copies = 3 + bool(facts.get("keep_best") or facts.get("patience"))
             numbers = (
                 copies * changed
