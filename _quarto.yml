@@ -44,8 +44,8 @@ website:
         contents:
           - nbs/manual/results.ipynb
           - nbs/manual/reproduces.ipynb
-          - nbs/manual/recommended.qmd
-          - nbs/manual/search.qmd
+          - nbs/manual/recipe.ipynb
+          - nbs/manual/search.ipynb
           - nbs/manual/writer.ipynb
           - nbs/manual/judge.ipynb
           - nbs/manual/compare.qmd
