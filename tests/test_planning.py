@@ -111,7 +111,7 @@ def test_the_probe_times_other_families(tiny, stories, kind, writes):
 
 def test_the_forecast_follows_the_work():
     def cost(name, **changes):
-        pipeline = Pipeline(load_settings("sample", systems="gcl", **changes))
+        pipeline = Pipeline(load_settings("sample", **{"systems": "gcl"} | changes))
         return Forecast(pipeline.plan, probing=False)(next(s for s in pipeline.stages.values() if s.name == name))
 
     usual = cost("train control")
@@ -119,6 +119,9 @@ def test_the_forecast_follows_the_work():
     assert cost("train gcl").seconds > 1.3 * usual.seconds
     assert cost("train control", epochs=10).seconds > 7 * usual.seconds
     assert cost("train control", lora_rank=4).memory < usual.memory - 2 * usual.disk
+    judged = {"systems": "hard", "hard_negatives": "sampled", "fit_below": 50}
+    few, many = (cost("judge hard_sampled", candidates=count, **judged) for count in (2, 16))
+    assert many.seconds > 2 * few.seconds
     assert sum([usual, usual], Cost()) == Cost(2 * usual.seconds, 2 * usual.disk, usual.checkpoint, usual.memory)
 
 

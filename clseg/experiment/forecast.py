@@ -270,7 +270,7 @@ class Forecast:
 
     def _judging(self, work: Work) -> Cost:
         (seconds, size), tokens = self._judge, Tokens.of(self.tokenizer, work)
-        return Cost(seconds * len(work.stories) * (tokens.context + tokens.ending), memory=self.resident + size)
+        return Cost(seconds * len(work.stories) * (tokens.context + tokens.endings), memory=self.resident + size)
 
     def __call__(self, stage: Stage) -> Cost:
         """What making this stage takes: its work, and loading and saving its models."""
