@@ -7,6 +7,7 @@ project:
     - nbs/manual/*.qmd
   resources:
     - nbs/manual/paper/*
+    - nbs/manual/recipe/*
     - nbs/manual/pt/*
     - nbs/manual/checks/*
     - nbs/manual/readings/*

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from clseg.engine import matmul
+from clseg.engine.kernels import fast_kernels
 from clseg.engine.loop import prepared
 from clseg.engine.packing import Encoded
 from clseg.engine.scoring import score_endings
@@ -36,3 +37,18 @@ def test_onednn_gives_the_same_loss_and_gradients(monkeypatch, family, options):
         calls.append(sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()))
     assert calls[0] == 0 < calls[1]
     torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (2, 3)])
+def test_a_few_rows_give_the_same_with_the_weight_first(monkeypatch, shape):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS["llama"]).eval()
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(5000))
+    ids, results, calls = torch.randint(5000, shape), [], []
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: False)
+    for amd in False, True:
+        monkeypatch.setattr(matmul, "_is_amd", lambda amd=amd: amd)
+        with torch.no_grad(), fast_kernels(model), torch.profiler.profile() as profiler:
+            results.append(model(ids).logits)
+        calls.append(sum(event.name == "aten::linear" for event in profiler.events()))
+    assert calls[1] == 0 < calls[0]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -39,7 +39,7 @@ def oracle(name, gold, negatives, reference, alpha):
             "ranking": softplus(2 * (q.log().mean() - p.log().mean())),
             "dpo": -logsigmoid(0.1 * ((p.log().sum() - reference[0]) - (q.log().sum() - reference[number]))),
         }
-        penalties.append(ways[name])
+        penalties.append(ways[name.removeprefix("anchored_")])
     return (0 if name == "dpo" else -p.log().mean()) + alpha * sum(penalties) / max(1, len(penalties))
 
 

@@ -27,6 +27,7 @@ from clseg.engine.matmul import (
     ordinary,
     product,
     rounded_layer,
+    weight_first_repays,
 )
 
 # %% ../../nbs/6_appendix/12_kernels.ipynb #afb95c7c
@@ -138,6 +139,9 @@ class _Redirect(TorchFunctionMode):
     def _layer(self, rows: Tensor, stored: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if onednn_repays(rows, weight.T):
             return product(rows, weight.T) if bias is None else product(rows, weight.T) + bias
+        if weight_first_repays(rows, weight):
+            found = (weight @ rows.flatten(0, -2).T).T.contiguous().view(*rows.shape[:-1], -1)
+            return found if bias is None else found + bias
         rounding = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
         if not (rounding and cpu_has_bfloat16() and ordinary(rows, stored) and rows.numel()):
             return None
