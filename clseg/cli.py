@@ -172,11 +172,12 @@ def _end(args: argparse.Namespace) -> None:
     from clseg.writer import best_first, candidates, check_count, end, load_writer, story_from
 
     if not args.candidates:
-        print(end(text, args.best_of, seed=args.seed, judge=args.judge, writer=args.writer))
+        print(end(text, args.best_of, seed=args.seed, judge=args.judge, writer=args.writer, int8=args.int8))
         return
     story = story_from(text)
     check_count(args.best_of)
-    for each in best_first(candidates(load_writer(args.writer), [story], args.best_of, args.judge, seed=args.seed)[0]):
+    writer = load_writer(args.writer, args.int8)
+    for each in best_first(candidates(writer, [story], args.best_of, args.judge, seed=args.seed)[0]):
         print(f"{each.fit:3.0f}  {each.ending}")
 
 
@@ -365,6 +366,7 @@ def _add_writer(commands: Any) -> None:
     end.add_argument("--candidates", action="store_true", help="show them all with their fit, the best first")
     end.add_argument("--seed", type=int, default=0, help="another seed gives other samples")
     end.add_argument("--judge", default="large", metavar="NAME", help="large (the default), small, or a folder")
+    end.add_argument("--int8", action="store_true", help="eight-bit weights: faster on a CPU, and some endings change")
     end.add_argument("--writer", metavar="DIR", help="a folder from clseg writer-train")
     fit = _command(commands, "writer-train", _writer_train, "train a writer on a teacher's endings", "out")
     fit.add_argument("--stories", required=True, metavar="FILE", help="the teacher's stories, such as roc_train.csv")

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .basics import InputError, progress, read_versioned, shipped
 from .engine.decoding import RULES, write_endings
+from .engine.matmul import round_to_int8
 from .engine.models import Model, fuse_gelu, processes, rounding
 from .engine.origins import load_tokenizer, load_weights, merged
 from .engine.overhearing import Overheard
@@ -51,9 +52,7 @@ class Writer(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def load_writer(folder: str | Path | None = None) -> Writer:
-    """The writer in this folder, or else the one that comes with clseg. The last one used stays loaded."""
-    path = Path(folder).expanduser() if folder else shipped("data/writer")
+def _loaded_writer(path: Path, int8: bool) -> Writer:
     if not all((path / name).is_file() for name in ("writer.json", "adapter_config.json", "adapter_model.safetensors")):
         raise InputError(f"unknown writer '{path}': not a folder from clseg writer-train")
     card = read_versioned(path / "writer.json")
@@ -61,7 +60,15 @@ def load_writer(folder: str | Path | None = None) -> Writer:
         raise InputError(f"{path / 'writer.json'}: not the card of a writer")
     model, tokenizer = load_base(card["model"], card["revision"])
     layers = tuple(range(1, card.get("untouched_layers", 0) + 1))
-    return Writer(merged(model, path), tokenizer, Card(card["model"], card["revision"], layers))
+    model = merged(model, path)
+    if int8:
+        round_to_int8(model.base_model)
+    return Writer(model, tokenizer, Card(card["model"], card["revision"], layers))
+
+
+def load_writer(folder: str | Path | None = None, int8: bool = False) -> Writer:
+    """The writer in this folder, or else the one that comes with clseg. The last one used stays loaded."""
+    return _loaded_writer(Path(folder).expanduser() if folder else shipped("data/writer"), int8)
 
 # %% ../nbs/2_beyond/10_writer.ipynb #6093e5ce
 class Candidate(NamedTuple):
@@ -135,16 +142,23 @@ def check_count(best_of: int) -> None:
 
 # %% ../nbs/2_beyond/10_writer.ipynb #69a470a6
 def end(
-    text: str, best_of: int = 4, *, seed: int = 0, judge: str | Path = "large", writer: str | Path | None = None
+    text: str,
+    best_of: int = 4,
+    *,
+    seed: int = 0,
+    judge: str | Path = "large",
+    writer: str | Path | None = None,
+    int8: bool = False,
 ) -> str:
     """A last sentence for the story in `text`: the one that the judge prefers among `best_of`.
 
     With `best_of=1` it is the greedy ending, and no judge is asked. `judge` is `large`, `small` or a folder from
-    `clseg judge-train`, and `writer` a folder from `clseg writer-train`. The models stay loaded.
+    `clseg judge-train`, and `writer` a folder from `clseg writer-train`. `int8` rounds the writer's weights to
+    eight bits on a CPU, which is faster and changes some endings. The models stay loaded.
     """
     story = story_from(text)
     check_count(best_of)
-    ready = load_writer(writer)
+    ready = load_writer(writer, int8)
     if best_of == 1:
         return clean(write_endings(ready.model, ready.tokenizer, [story], Decoding(), RULES["greedy"])[0])
     return best_first(candidates(ready, [story], best_of, judge, seed=seed)[0])[0].ending

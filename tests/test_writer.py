@@ -15,6 +15,7 @@ import clseg
 from clseg.cli import main
 from clseg.engine import overhearing
 from clseg.engine.decoding import Rule, write_endings
+from clseg.engine.matmul import Int8Layer
 from clseg.engine.origins import NotFetched
 from clseg.engine.packing import encode
 from clseg.engine.scoring import log_likelihoods
@@ -113,6 +114,22 @@ def test_the_ending_is_the_candidate_that_fits_best(writer, tiny_judge, capsys, 
     piped = "\ufeff" + "\r\n".join(CAKE.context) + "\r\n"
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(piped.encode())))
     assert main(["end", "-", *options]) == 0 and capsys.readouterr().out == texts[0] + "\n"
+
+
+def test_a_writer_is_loaded_once_however_it_is_named(writer):
+    assert load_writer(writer) is load_writer(str(writer)) is load_writer(folder=writer, int8=False)
+
+
+def test_eight_bit_weights_stay_close(writer, tiny_judge, stories, capsys, monkeypatch):
+    exact, rounded = (torch.tensor(log_likelihoods(*load_writer(writer, int8)[:2], stories)) for int8 in (False, True))
+    assert torch.allclose(exact, rounded, rtol=0.01) and not torch.equal(exact, rounded)
+    calls, forward = [], Int8Layer.forward
+    monkeypatch.setattr(Int8Layer, "forward", lambda *given: calls.append(1) or forward(*given))
+    command = ["end", CAKE.prompt, "--writer", str(writer), "--judge", str(tiny_judge)]
+    for extra in [], ["--int8"], ["--int8", "--candidates"]:
+        calls.clear()
+        assert main([*command, *extra]) == 0 and capsys.readouterr().out.strip()
+        assert bool(calls) == bool(extra)
 
 
 @pytest.mark.parametrize(
