@@ -24,7 +24,7 @@ from .engine.models import Model, fuse_gelu, processes, rounding
 from .engine.origins import load_tokenizer, load_weights, merged
 from .engine.overhearing import Overheard
 from .engine.packing import encode
-from .engine.scoring import reach
+from .engine.scoring import can_pack, reach
 from .engine.tokens import Tokenizer
 from .evaluation.judge import Card, Judge, Reader, load_head, loaded, read_card
 from .evaluation.language import warn_if_not_english
@@ -62,6 +62,7 @@ def _loaded_writer(path: Path, int8: bool) -> Writer:
     layers = tuple(range(1, card.get("untouched_layers", 0) + 1))
     model = merged(model, path)
     if int8:
+        can_pack(model)  # its probe needs exact arithmetic, and the verdict is remembered
         round_to_int8(model.base_model)
     return Writer(model, tokenizer, Card(card["model"], card["revision"], layers))
 

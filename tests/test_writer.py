@@ -18,7 +18,7 @@ from clseg.engine.decoding import Rule, write_endings
 from clseg.engine.matmul import Int8Layer
 from clseg.engine.origins import NotFetched
 from clseg.engine.packing import encode
-from clseg.engine.scoring import log_likelihoods
+from clseg.engine.scoring import can_pack, log_likelihoods
 from clseg.engine.states import ending_states
 from clseg.evaluation.judge import Head, save_judge
 from clseg.settings import Decoding
@@ -118,6 +118,12 @@ def test_the_ending_is_the_candidate_that_fits_best(writer, tiny_judge, capsys, 
 
 def test_a_writer_is_loaded_once_however_it_is_named(writer):
     assert load_writer(writer) is load_writer(str(writer)) is load_writer(folder=writer, int8=False)
+
+
+def test_packing_is_probed_before_the_weights_are_rounded(writer, monkeypatch):
+    load_writer(writer)  # so that the rounded one is loaded afresh
+    monkeypatch.setattr(Int8Layer, "forward", lambda *given: pytest.fail("the probe met rounded weights"))
+    assert can_pack(load_writer(writer, int8=True).model)
 
 
 def test_eight_bit_weights_stay_close(writer, tiny_judge, stories, capsys, monkeypatch):
