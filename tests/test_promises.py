@@ -37,7 +37,7 @@ PUBLIC = {
     "run": "preset out changes",
     "judge": "stories endings model",
     "compare": "stories endings baseline out changes",
-    "end": "text best_of seed judge writer",
+    "end": "text best_of seed judge writer int8",
 }
 
 
