@@ -19,10 +19,10 @@ warnings.filterwarnings("ignore", "IProgress not found")
 # Each public name, and the module that defines it.
 _PUBLIC = {
     "InputError": "basics",
-    "Story": "stories.story",
-    "split_stories": "stories.story",
-    "read_stories": "stories.readers",
-    "preference_rows": "stories.readers",
+    "Story": "data.story",
+    "split_stories": "data.story",
+    "read_stories": "data.readers",
+    "preference_rows": "data.readers",
     "load_model": "engine.models",
     "Scores": "engine.scoring",
     "generate": "engine.decoding",
@@ -34,9 +34,9 @@ _PUBLIC = {
     "score": "evaluation.overlap",
     "Run": "report.runs",
     "run": "launch",
-    "judge": "evaluation.judge",
+    "judge": "reward.judge",
     "compare": "comparing",
-    "end": "writer",
+    "end": "method.writer",
 }
 # nbdev makes `__all__` from this list, which has to be a literal.
 _all_ = [

@@ -32,10 +32,10 @@ def _print(rows: Iterable[Any], indent: int | None = None) -> None:
 
 def _dry_run(preset: str, changes: dict[str, Any], out: Path) -> None:
     settings = load_settings(preset, **changes)
+    from clseg.data.corpora import downloads
     from clseg.engine.models import keep_freed_memory
     from clseg.experiment.forecast import OVERHEAD, Forecast, check_disk
     from clseg.experiment.pipeline import Pipeline, naming_the_fetch
-    from clseg.stories.corpora import downloads
 
     keep_freed_memory()
     with naming_the_fetch(preset, changes), downloads(settings.download):
@@ -73,7 +73,7 @@ def _run(args: argparse.Namespace) -> None:
 
 # %% ../nbs/6_appendix/17_cli.ipynb #0eb178a4
 def _stories(args: argparse.Namespace) -> None:
-    from clseg.stories.readers import preference_rows, read_stories
+    from clseg.data.readers import preference_rows, read_stories
 
     stories = read_stories(args.file, args.columns, contexts_only=args.contexts_only)
     rows = ({key: value for key, value in plain_fields(s).items() if value or key != "negatives"} for s in stories)
@@ -81,12 +81,12 @@ def _stories(args: argparse.Namespace) -> None:
 
 
 def _best_of(args: argparse.Namespace, stories: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+    from clseg.engine.loading import NotFetched
     from clseg.engine.models import load_model, rounding
-    from clseg.engine.origins import NotFetched
-    from clseg.evaluation.judge import Judge
     from clseg.method.candidates import alternatives, best_endings
     from clseg.method.systems import HELPERS
-    from clseg.writer import best_first, candidates, load_writer, scored
+    from clseg.method.writer import best_first, candidates, load_writer, scored
+    from clseg.reward.judge import Judge
 
     def row(found: Any) -> dict[str, Any]:
         shown = [{"ending": each.ending, "fit": round(each.fit, 1)} for each in found]
@@ -115,7 +115,7 @@ def _best_of(args: argparse.Namespace, stories: list[Any], options: dict[str, An
 
 
 def _generate(args: argparse.Namespace) -> None:
-    from clseg.stories.readers import read_stories
+    from clseg.data.readers import read_stories
 
     allowed = vars(Decoding())
     options = {name: parse(name, value) for name, value in args.p}
@@ -142,15 +142,15 @@ def _generate(args: argparse.Namespace) -> None:
 
 # %% ../nbs/6_appendix/17_cli.ipynb #01c61266
 def _score(args: argparse.Namespace) -> None:
+    from clseg.data.readers import read_endings, read_finished
     from clseg.evaluation.overlap import score
-    from clseg.stories.readers import read_endings, read_finished
 
     stories = [entry.story for entry in read_finished(args.stories, args.columns)]
     _print([score(read_endings(args.endings, stories), [story.ending for story in stories], args.recipe)], 1)
 
 
 def _cloze(args: argparse.Namespace) -> None:
-    from clseg.stories.readers import read_cloze
+    from clseg.data.readers import read_cloze
 
     stories = read_cloze(args.file, args.columns)
 
@@ -169,7 +169,7 @@ def _end(args: argparse.Namespace) -> None:
     except UnicodeDecodeError:
         raise InputError("the story is not UTF-8 text") from None
 
-    from clseg.writer import best_first, candidates, check_count, end, load_writer, story_from
+    from clseg.method.writer import best_first, candidates, check_count, end, load_writer, story_from
 
     if not args.candidates:
         print(end(text, args.best_of, seed=args.seed, judge=args.judge, writer=args.writer, int8=args.int8))
@@ -182,19 +182,19 @@ def _end(args: argparse.Namespace) -> None:
 
 
 def _writer_train(args: argparse.Namespace) -> None:
-    from clseg.stories.readers import read_stories
+    from clseg.data.readers import read_stories
 
     stories = read_stories(args.stories)
 
     from clseg.engine.models import keep_freed_memory
-    from clseg.writer_training import BASE, train_writer
+    from clseg.method.writer_training import BASE, train_writer
 
     keep_freed_memory()
     _print([train_writer(stories, Path(args.out).expanduser(), args.model or BASE, args.teacher, args.most)], 1)
 
 # %% ../nbs/6_appendix/17_cli.ipynb #6d77d88d
 def _judge(args: argparse.Namespace) -> None:
-    from clseg.stories.readers import read_endings, read_finished, read_stories
+    from clseg.data.readers import read_endings, read_finished, read_stories
 
     if args.contexts_only and not args.endings:
         raise InputError("--contexts-only leaves nothing to judge; name the endings with --endings")
@@ -205,9 +205,9 @@ def _judge(args: argparse.Namespace) -> None:
         stories = [entry.story for entry in read_finished(args.file, args.columns)]
         endings = [story.ending for story in stories]
 
+    from clseg.data.language import warn_if_not_english
     from clseg.engine.models import rounding
-    from clseg.evaluation.judge import Judge
-    from clseg.evaluation.language import warn_if_not_english
+    from clseg.reward.judge import Judge
 
     warn_if_not_english(stories)
     with rounding(True):
@@ -217,9 +217,9 @@ def _judge(args: argparse.Namespace) -> None:
 
 
 def _judge_train(args: argparse.Namespace) -> None:
-    from clseg.evaluation.ratings import read_labels, read_rated
+    from clseg.data.readers import read_stories
     from clseg.report.study import rated_endings
-    from clseg.stories.readers import read_stories
+    from clseg.reward.ratings import read_labels, read_rated
 
     if not (args.stories or args.ratings or args.study):
         raise InputError("name what to fit to: --ratings, --study, or --stories for the labels that come with clseg")
@@ -232,8 +232,8 @@ def _judge_train(args: argparse.Namespace) -> None:
     rated += read_labels(read_stories(args.stories)) if args.stories else []
 
     from clseg.engine.models import keep_freed_memory, rounding
-    from clseg.evaluation.fitting import new_card, train_judge
-    from clseg.evaluation.judge import read_card
+    from clseg.reward.fitting import new_card, train_judge
+    from clseg.reward.judge import read_card
 
     keep_freed_memory()
     card = new_card(args.model, args.layers) if args.model else read_card(args.like)

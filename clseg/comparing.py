@@ -16,9 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from .basics import InputError, digest, notice, unknown
+from .data.corpora import downloads
+from .data.language import warn_if_not_english
+from .data.readers import checked_endings, endings_by_id, read_finished
+from .data.story import Story, fingerprint, shuffled
+from .engine.loading import load_config
 from .engine.models import contradiction_label
-from .engine.origins import load_config
-from .evaluation.language import warn_if_not_english
 from .experiment.arms import Arm, all_measures, fixed_endings, yardsticks
 from .experiment.forecast import Clock, Cost
 from .experiment.pipeline import Pipeline
@@ -27,9 +30,6 @@ from .method.systems import COPIES, describe
 from .notebook import Experiment
 from .report.runs import GIVEN, Run, earlier_run
 from .settings import Settings
-from .stories.corpora import downloads
-from .stories.readers import checked_endings, endings_by_id, read_finished
-from .stories.story import Story, fingerprint, shuffled
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #5c0f054b
 @dataclass(frozen=True)

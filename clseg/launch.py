@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from .basics import InputError, digest, notice, plain_fields, progress_style, shipped, write_jsonl, write_text
+from .data.corpora import locate
+from .data.readers import TABLES, read_finished
 from .experiment.presets import default_out, load_settings
 from .report.receipt import is_up_to_date, write_receipt
 from .report.runs import Run, earlier_run, publishing
 from .settings import Settings
-from .stories.corpora import locate
-from .stories.readers import TABLES, read_finished
 
 # %% ../nbs/3_experiments/14_launching.ipynb #8bc6fe2f
 def _this_python() -> Any:

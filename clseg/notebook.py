@@ -16,12 +16,13 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from .basics import InputError, digest, make_folder, notice, read_versioned, write_json, write_text
+from .data.corpora import downloads
+from .data.language import warn_if_not_english
+from .engine.checkpoints import tracking
 from .engine.loop import terms_of
 from .engine.models import keep_freed_memory
-from .engine.records import tracking
 from .engine.stopping import warn_of_long_endings
 from .engine.tokens import is_chat_model
-from .evaluation.language import warn_if_not_english
 from .experiment.forecast import Clock, Cost, Forecast, check_disk
 from .experiment.pipeline import Pipeline, in_order, naming_the_fetch
 from .experiment.presets import default_out, load_settings
@@ -30,7 +31,6 @@ from .experiment.tuning import validations_of
 from .report.page import write_report
 from .report.results import claim, data_counts, manifest, negative_quality, write_results
 from .report.runs import Run, earlier_run, publishing
-from .stories.corpora import downloads
 
 # %% ../nbs/3_experiments/13_notebook.ipynb #93747214
 class Experiment:

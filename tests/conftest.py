@@ -77,8 +77,8 @@ def tiny_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_judge(tiny_models, stories, tmp_path_factory):
     """A head on the tiny model, fitted to SYNTHETIC labels."""
-    from clseg.evaluation.fitting import new_card, train_judge
-    from clseg.evaluation.ratings import Rated
+    from clseg.reward.fitting import new_card, train_judge
+    from clseg.reward.ratings import Rated
 
     rated = [Rated(s, text, label) for s in stories for text, label in ((s.ending, 2), (s.context[0], 0))]
     folder = tmp_path_factory.mktemp("judge")

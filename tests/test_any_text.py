@@ -23,7 +23,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import clseg
-from clseg.evaluation.language import _vader, is_foreign, needs_unicode_words, polarity, warn_if_not_english, wordnet
+from clseg.data.language import _vader, is_foreign, needs_unicode_words, polarity, warn_if_not_english, wordnet
 from clseg.evaluation.measures import error_tags, surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
 from clseg.evaluation.significance import compare, paired

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import clseg
 from clseg.cli import main
-from clseg.evaluation import language
+from clseg.data import language
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment

@@ -6,10 +6,10 @@ import transformers
 
 import clseg
 from clseg.bench.rivals import authors_endings
+from clseg.data.story import CAKE
 from clseg.engine.decoding import RULES, authors, greedy, nucleus
 from clseg.engine.scoring import can_pack
 from clseg.settings import Decoding
-from clseg.stories.story import CAKE
 
 
 def test_the_penalty_discourages_a_seen_token_and_the_authors_rule_rewards_it():

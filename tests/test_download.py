@@ -10,10 +10,10 @@ import pytest
 from conftest import SAMPLE
 
 import clseg
+from clseg.data import corpora as corpora_module
+from clseg.data.corpora import REMOTES, Remote, blob_id, fetch, locate, read_sst2
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
-from clseg.stories import corpora as corpora_module
-from clseg.stories.corpora import REMOTES, Remote, blob_id, fetch, locate, read_sst2
 
 FILES = {name: SAMPLE / name for name in REMOTES} | {"train_unsupervised.json": SAMPLE / "timetravel_train.jsonl"}
 

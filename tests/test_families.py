@@ -10,11 +10,11 @@ import transformers
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers, processors
 
 import clseg
+from clseg.data.story import CAKE
 from clseg.engine.models import save_model
 from clseg.engine.packing import encode
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
-from clseg.stories.story import CAKE
 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -10,18 +10,18 @@ from conftest import ROOT, SAMPLE, flags
 
 import clseg
 from clseg.cli import main
+from clseg.data.corpora import HeldOut
+from clseg.data.readers import read_cloze
+from clseg.data.story import CAKE, fingerprint
 from clseg.evaluation.checks import choice, correlation, crossing
-from clseg.evaluation.judge import SIZES, Judge, Reader, load_head, read_card
-from clseg.evaluation.ratings import PEOPLE, read_labels, read_rated
 from clseg.evaluation.significance import compare
 from clseg.experiment.data import Data
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
 from clseg.report.runs import cautions
 from clseg.report.study import make_study
-from clseg.stories.corpora import HeldOut
-from clseg.stories.readers import read_cloze
-from clseg.stories.story import CAKE, fingerprint
+from clseg.reward.judge import SIZES, Judge, Reader, load_head, read_card
+from clseg.reward.ratings import PEOPLE, read_labels, read_rated
 
 QUIZ = read_cloze(SAMPLE / "sct_1.0_test.csv") + read_cloze(SAMPLE / "sct_1.0_val.csv")
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import clseg
+from clseg.data.story import CAKE
 from clseg.engine.packing import encode
 from clseg.engine.scoring import score_endings
 from clseg.method.lessons import Lesson, choose_positives, laid_out, misfits, of_like_length, read_teacher
 from clseg.method.negatives import Negative
 from clseg.method.objectives import OBJECTIVES
 from clseg.method.training import story_loss
-from clseg.stories.story import CAKE
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clseg
+from clseg.data.story import CAKE
 from clseg.engine.packing import Encoded, attention_mask, encode, pack
 from clseg.engine.scoring import OutputLayer, Scores, can_pack, has_plain_head, log_odds, score_endings
 from clseg.method.scl import unlikelihood
-from clseg.stories.story import CAKE
 
 MIXED = [
     replace(CAKE, id="none", negatives={}),

@@ -14,8 +14,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 import clseg
-from clseg.evaluation import language
-from clseg.evaluation.language import on_every_core
+from clseg.data import language
+from clseg.data.language import on_every_core
 from clseg.evaluation.overlap import _pair
 from clseg.evaluation.significance import compare, paired, verdict
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 import clseg
+from clseg.data.story import CAKE
 from clseg.evaluation.consistency import gold_likelihood
 from clseg.method.negatives import generic, shuffled_order
 from clseg.method.sentiment import reversal_examples
-from clseg.stories.story import CAKE
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from torch.nn.functional import logsigmoid, softplus
 
 import clseg
 from clseg.bench.rivals import trl_dpo
+from clseg.data.story import CAKE
 from clseg.engine.packing import encode
 from clseg.method.objectives import OBJECTIVES
 from clseg.method.training import Contrasted, Referenced, story_loss
-from clseg.stories.story import CAKE
 
 STORIES = [
     CAKE,

@@ -15,12 +15,12 @@ from conftest import CLSEG, ROOT, flags
 
 import clseg
 from clseg.cli import main
+from clseg.data.readers import read_split
 from clseg.experiment.forecast import Cost, Forecast, probe
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.launch import _as_file
 from clseg.notebook import Experiment
-from clseg.stories.readers import read_split
 
 # Loaded by every Python process that the run starts. It refuses and records each attempt to reach a host.
 NO_NETWORK = """

@@ -82,8 +82,8 @@ def test_a_newer_format_is_refused(tmp_path):
         clseg.Run(tmp_path)
 
 
-LAYERS = ["basics", "settings", "stories", "engine", "method", "evaluation", "experiment", "report"]
-LAYERS += ["writer", "writer_training", "notebook", "comparing", "launch", "bench", "cli"]
+LAYERS = ["basics", "settings", "data", "engine", "reward", "method", "evaluation", "experiment", "report"]
+LAYERS += ["notebook", "comparing", "launch", "bench", "cli"]
 
 
 def upward_imports(source, layer):

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clseg
-from clseg.stories import tables
-from clseg.stories.corpora import HeldOut, read_sst2, read_timetravel
-from clseg.stories.readers import read_cloze, read_split
-from clseg.stories.text import split_sentences
+from clseg.data import tables
+from clseg.data.corpora import HeldOut, read_sst2, read_timetravel
+from clseg.data.readers import read_cloze, read_split
+from clseg.data.text import split_sentences
 
 HEADER = ["id", "sentence1", "sentence2", "sentence3"]
 ROWS = [

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import clseg
+from clseg.data.text import split_sentences
 from clseg.engine.stopping import first_sentence
-from clseg.stories.text import split_sentences
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clseg import InputError, Story, read_stories
+from clseg.data.readers import read_endings
+from clseg.data.story import CAKE
+from clseg.data.tables import read_text
+from clseg.data.text import unpacked
 from clseg.report.rating_page import SCALES
 from clseg.report.study import make_study, score_study
-from clseg.stories.readers import read_endings
-from clseg.stories.story import CAKE
-from clseg.stories.tables import read_text
-from clseg.stories.text import unpacked
 
 CONTEXT, ENDING, WRONG = ("A dog ran.", "It got lost."), "It came home.", "It flew away."
 PROMPT = " ".join(CONTEXT)

@@ -13,19 +13,19 @@ from conftest import ROOT, SAMPLE, breaking_objective
 
 import clseg
 from clseg.cli import main
+from clseg.data.story import CAKE
+from clseg.data.tables import clean
 from clseg.engine import overhearing
 from clseg.engine.decoding import Rule, write_endings
+from clseg.engine.loading import NotFetched
 from clseg.engine.matmul import Int8Layer
-from clseg.engine.origins import NotFetched
 from clseg.engine.packing import encode
 from clseg.engine.scoring import can_pack, log_likelihoods
 from clseg.engine.states import ending_states
-from clseg.evaluation.judge import Head, save_judge
+from clseg.method.writer import candidates, load_writer
+from clseg.method.writer_training import train_writer
+from clseg.reward.judge import Head, save_judge
 from clseg.settings import Decoding
-from clseg.stories.story import CAKE
-from clseg.stories.tables import clean
-from clseg.writer import candidates, load_writer
-from clseg.writer_training import train_writer
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,9 @@ def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stori
 
 def test_training_goes_on_after_a_break(writer, stories, teacher, tiny_models, tmp_path, monkeypatch):
     breaking, calls = breaking_objective(at_call=30)
-    monkeypatch.setattr("clseg.writer_training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
+    monkeypatch.setattr(
+        "clseg.method.writer_training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0)
+    )
     again = partial(train_writer, stories, tmp_path, str(tiny_models / "gpt2"), teacher)
     with pytest.raises(KeyboardInterrupt):
         again()
@@ -182,7 +184,7 @@ def test_without_the_judges_model_the_verifier_still_chooses(tiny_models, capsys
 
     command = ["generate", str(tiny_models / "gpt2"), str(SAMPLE / "roc_val.csv"), "-p", "max_new_tokens", "6"]
     command += ["--best-of", "3"]
-    monkeypatch.setattr("clseg.evaluation.judge.Judge.load", absent)
+    monkeypatch.setattr("clseg.reward.judge.Judge.load", absent)
     monkeypatch.setattr(clseg.settings.SETTINGS["verifier_model"], "default", str(tiny_models / "verifier"))
     assert main([*command, "--verifier", str(tiny_models / "verifier")]) == 0
     named = capsys.readouterr().out

@@ -27,6 +27,8 @@ import transformers
 
 from ..basics import FORMAT, InputError, notice, progress, shipped, write_jsonl
 from . import rivals
+from ..data.readers import read_cloze, read_finished, read_stories
+from ..data.story import Story
 from ..engine.decoding import generate
 from ..engine.kernels import is_wide
 from ..engine.loop import Stepper, batches
@@ -49,8 +51,6 @@ from ..method.objectives import dpo
 from ..method.scl import unlikelihood
 from ..method.training import Referenced, story_loss
 from ..settings import Training
-from ..stories.readers import read_cloze, read_finished, read_stories
-from ..stories.story import Story
 
 # %% ../../nbs/6_appendix/15_bench.ipynb #439f0846
 @dataclass(frozen=True)

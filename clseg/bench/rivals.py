@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.readers import preference_rows
+from ..data.story import Story
 from ..engine.models import Model, end_tokens, precision
 from ..engine.packing import Encoded
 from ..engine.stopping import STOPS, openings
 from ..engine.tokens import Tokenizer
-from ..stories.readers import preference_rows
-from ..stories.story import Story
 
 # %% ../../nbs/6_appendix/14_rivals.ipynb #d5d049fd
 def padded_pass(model: Model, stories: Sequence[Encoded], slot: int, bf16: bool, width: int = 0) -> Tensor:

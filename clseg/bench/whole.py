@@ -24,12 +24,12 @@ import transformers
 
 from ..basics import FORMAT, write_jsonl
 from .contests import random_gpt2
+from ..data.story import Story
 from ..engine import decoding
 from ..engine.loop import Stepper
 from ..engine.models import hardware
 from ..engine.scoring import score_endings
 from ..notebook import Experiment
-from ..stories.story import Story
 
 # %% ../../nbs/6_appendix/16_whole_run.ipynb #cfa7f2e6
 def _table(path: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:

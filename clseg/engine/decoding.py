@@ -22,6 +22,8 @@ from transformers import GenerationConfig
 from transformers.cache_utils import Cache, DynamicLayer
 
 from ..basics import derive_seed, unknown
+from ..data.readers import as_stories
+from ..data.story import Story
 from .kernels import last_feed_forward, only_at
 from clseg.engine.models import (
     Model,
@@ -38,8 +40,6 @@ from .scoring import can_pack, reach
 from .stopping import STOPS, openings, warn_of_long_endings
 from .tokens import Tokenizer, prompt_tokens
 from ..settings import Decoding
-from ..stories.readers import as_stories
-from ..stories.story import Story
 
 # %% ../../nbs/5_engine/09_decoding.ipynb #43585027
 class _Layer(DynamicLayer):

@@ -22,10 +22,10 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
 from ..basics import InputError, derive_seed, digest, notice, progress
+from .checkpoints import Log, Weights, load_checkpoint, save_checkpoint, tracking, trainable
 from .kernels import without_cudnn
 from .models import Model, memory_advice, precision
 from .packing import micro_batches, token_budget
-from .records import Log, Weights, load_checkpoint, save_checkpoint, tracking, trainable
 from .states import layers_of
 from ..settings import SETTINGS, Optimising, Training, Validating, without_new_defaults
 

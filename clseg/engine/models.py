@@ -30,8 +30,8 @@ from transformers.activations import NewGELUActivation
 
 from ..basics import InputError, Item, notice, progress
 from .kernels import fast_kernels, is_wide
+from .loading import load_tokenizer, load_weights, only_tokens
 from .matmul import cpu_has_bfloat16
-from .origins import load_tokenizer, load_weights, only_tokens
 from .tokens import Tokenizer, as_chat, closing_token
 
 # %% ../../nbs/5_engine/03_models.ipynb #36ea3d6c

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
+from ..data.story import Story
 from .models import Model
 from .tokens import Tokenizer, story_tokens
-from ..stories.story import Story
 
 # %% ../../nbs/5_engine/04_packing.ipynb #12360bf9
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..basics import progress
+from ..data.story import Story
 from .kernels import fast_kernels, last_feed_forward, only_at
 from .matmul import product
 from .models import Model, centre_of, evaluating, in_batches, memory_advice, rounding, window
@@ -37,7 +38,6 @@ from clseg.engine.packing import (
     token_budget,
 )
 from .tokens import Tokenizer
-from ..stories.story import Story
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #19f2fe3f
 def log_odds(logits: Tensor, targets: Tensor) -> Tensor:

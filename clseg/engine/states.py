@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from ..basics import InputError
+from .loading import load_tokenizer, load_weights
 from .models import Model, evaluating, fuse_gelu, in_batches, processes, window
-from .origins import load_tokenizer, load_weights
 from .packing import Encoded, attention_mask, even_parts, pack, packed_width, token_budget
 from .scoring import can_pack, reach
 from .tokens import Tokenizer

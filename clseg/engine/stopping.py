@@ -15,9 +15,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..data.story import Story
+from ..data.text import split_sentences
 from .tokens import Tokenizer, tokenize
-from ..stories.story import Story
-from ..stories.text import split_sentences
 
 # %% ../../nbs/5_engine/08_stopping.ipynb #71845dc1
 _OPEN_QUOTE = re.compile(r"""(?<![^\s(])"\S[^"]*$|“[^”]*$|(?<!\S)['‘][A-Z](?:[^'’]|['’]\w)*$""")

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import jinja2
 
 from ..basics import InputError
-from ..stories.story import CAKE, Story
+from ..data.story import CAKE, Story
 
 # %% ../../nbs/5_engine/02_tokens.ipynb #d37cbd27
 Tokenizer: TypeAlias = Any

@@ -18,17 +18,17 @@ import pandas as pd
 from scipy.stats import spearmanr
 
 from ..basics import FORMAT, InputError, digest, notice, unknown
+from ..data.corpora import read_crossed
+from ..data.readers import read_cloze, read_stories
+from ..data.story import Story, shuffled
 from ..engine.models import contradiction_chances, hardware, load_classifier
 from .consistency import crossed_marks
-from .fitting import Features
-from .judge import Opinion, identity, load_head, opinions, read_card, texts_of
 from .measures import copied
 from .overlap import standard_pair
-from .ratings import PEOPLE, WRITERS, Rated, read_labels
+from ..reward.fitting import Features
+from ..reward.judge import Opinion, identity, load_head, opinions, read_card, texts_of
+from ..reward.ratings import PEOPLE, WRITERS, Rated, read_labels
 from ..settings import Settings
-from ..stories.corpora import read_crossed
-from ..stories.readers import read_cloze, read_stories
-from ..stories.story import Story, shuffled
 
 # %% ../../nbs/2_beyond/09_judge_checks.ipynb #9363460e
 Scorer = Callable[[Sequence[Story], Sequence[str]], Sequence[float]]

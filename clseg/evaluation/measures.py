@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from ..data.language import UNSPACED, beyond_english, on_every_core, polarity, unicode_words
+from ..data.story import Story, fingerprint
+from ..data.text import words
 from ..engine.models import Model
 from ..engine.tokens import Tokenizer
 from .consistency import cloze, contradictions, crossed, gold_likelihood, sentiment_agreement
-from .judge import Opinion
-from .language import UNSPACED, beyond_english, on_every_core, polarity, unicode_words
 from .overlap import RECIPES, score_each
 from ..method.negatives import Negative
-from ..stories.story import Story, fingerprint
-from ..stories.text import words
+from ..reward.judge import Opinion
 
 # %% ../../nbs/2_beyond/01_measures.ipynb #c97b95e6
 def _words(text: str) -> list[str]:

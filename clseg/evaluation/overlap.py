@@ -31,7 +31,7 @@ from rouge_score.scoring import fmeasure
 from rouge_score.tokenize import tokenize
 
 from ..basics import InputError
-from clseg.evaluation.language import (
+from clseg.data.language import (
     beyond_english,
     english_only,
     needs_unicode_words,

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, derive_seed, digest, unknown
+from ..data.language import needs_unicode_words
+from ..data.story import Story
 from ..engine.models import load_classifier
-from ..evaluation.language import needs_unicode_words
 from ..evaluation.measures import PerStory
 from ..evaluation.overlap import RECIPES, signature
 from .helpers import Call, Need, Offers, base, given, setting_offers
@@ -25,7 +26,6 @@ from .plan import WRITING, Plan, Source, content, voices
 from .recipes import trained
 from .store import Role, Stage, Work
 from ..method.systems import COPIES, HARD, READY, Recipe, describe, parameters_of
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/10_arms.ipynb #b05e396c
 Endings = Stage[list[str]]

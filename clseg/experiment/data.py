@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, shipped
+from ..data.corpora import HeldOut, local_first, locate, read_crossed, read_sst2, read_timetravel
+from ..data.readers import read_cloze, read_finished, read_split
+from ..data.story import Split, Story, shuffled
 from ..method.counterfactual import counterfactual_examples
 from ..settings import Settings
-from ..stories.corpora import HeldOut, local_first, locate, read_crossed, read_sst2, read_timetravel
-from ..stories.readers import read_cloze, read_finished, read_split
-from ..stories.story import Split, Story, shuffled
 
 # %% ../../nbs/3_experiments/04_data.ipynb #b60a646c
 class Data:

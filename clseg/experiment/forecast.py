@@ -22,10 +22,11 @@ import torch
 import transformers
 
 from ..basics import InputError, duration
+from ..data.story import Story
 from ..engine.decoding import RULES, write_endings
+from ..engine.loading import load_config
 from ..engine.loop import Stepper
 from ..engine.models import Model, evaluating, fuse_gelu, processes, rounding, window
-from ..engine.origins import load_config
 from ..engine.packing import Encoded, encode
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer, story_tokens
@@ -34,7 +35,6 @@ from .store import Stage, Work
 from ..method.scl import unlikelihood
 from ..method.training import story_loss
 from ..settings import Decoding, Training
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #4f58a8bb
 def _skeleton(config: Any, writes: bool) -> Model:

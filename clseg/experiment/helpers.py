@@ -17,8 +17,9 @@ from typing import Any
 import torch
 
 from ..basics import InputError, derive_seed, digest
+from ..data.story import Story
+from ..engine.checkpoints import Log
 from ..engine.models import load_classifier, save_model
-from ..engine.records import Log
 from .plan import WRITING, Plan, Source, content
 from .store import Role, Stage, Work
 from .tuning import tuned
@@ -27,7 +28,6 @@ from ..method.sentiment import reversal_examples, sentiment_accuracy, train_sent
 from ..method.systems import HELPERS, asked_for
 from ..method.training import train
 from ..settings import SETTINGS, Optimising, Training, TrainingMachine, Validating
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/08_helpers.ipynb #adae1708
 def generator(

@@ -12,12 +12,12 @@ from functools import cached_property
 from pathlib import Path
 
 from ..basics import digest, notice, progress, read_json, write_json
-from ..engine.origins import NotFetched
-from ..evaluation.judge import Card, Judge, Opinion, identity, read_card
+from ..data.corpora import downloads
+from ..data.story import Story
+from ..engine.loading import NotFetched
 from .store import Stage, Store
+from ..reward.judge import Card, Judge, Opinion, identity, read_card
 from ..settings import Settings
-from ..stories.corpora import downloads
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/15_panel.ipynb #b90306d0
 @dataclass(frozen=True)

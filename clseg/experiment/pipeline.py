@@ -21,6 +21,11 @@ import pandas as pd
 import transformers
 
 from ..basics import InputError, digest, notice, read_json, unknown, write_json
+from ..data.corpora import downloads
+from ..data.language import wordnet
+from ..data.readers import read_split
+from ..engine.checkpoints import Log, check_trackers
+from ..engine.loading import NotFetched, load_config, refresh, revision
 from clseg.engine.models import (
     contradiction_label,
     keep_freed_memory,
@@ -30,11 +35,7 @@ from clseg.engine.models import (
     processes,
     rounding,
 )
-from ..engine.origins import NotFetched, load_config, refresh, revision
-from ..engine.records import Log, check_trackers
 from ..evaluation.consistency import cloze, gold_likelihood
-from ..evaluation.judge import Judge, read_card
-from ..evaluation.language import wordnet
 from ..evaluation.significance import paired
 from .arms import Endings, arms, endings, yardsticks
 from .data import Data
@@ -45,9 +46,8 @@ from .presets import load_settings
 from .recipes import Negatives, chain_of
 from .store import Role, Stage, Store
 from .workers import Workers, jobs
+from ..reward.judge import Judge, read_card
 from ..settings import Optimising, Settings, Training, Validating
-from ..stories.corpora import downloads
-from ..stories.readers import read_split
 
 # %% ../../nbs/3_experiments/11_pipeline.ipynb #976be2eb
 def check(settings: Settings, stages: Collection[Stage]) -> None:

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import digest, notice, progress, read_json, unknown, write_json
+from ..data.story import Story
 from ..engine.decoding import Rule, write_endings
+from ..engine.loading import load_tokenizer, revision
 from ..engine.models import Model, load_model, processes
-from ..engine.origins import load_tokenizer, revision
 from ..engine.tokens import Tokenizer, as_chat, has_conventions
 from .data import Data
 from .panel import Panel
@@ -24,7 +25,6 @@ from .plugins import Catalogue, load_catalogue
 from .store import Stage, Store, T
 from ..method.counterfactual import Writer
 from ..settings import Decoding, DecodingMachine, Settings, Writing, without_new_defaults
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #869f8066
 # A model is either a stage's output or a name that the user gave.

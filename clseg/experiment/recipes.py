@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, derive_seed, digest, unknown
-from ..engine.records import Log
+from ..data.story import Story
+from ..engine.checkpoints import Log
 from ..engine.scoring import log_likelihoods
 from .helpers import Call, base, generator, given, helper_offers, setting_offers
 from .plan import Plan, Source, content
@@ -25,7 +26,6 @@ from ..method.candidates import keep_some, several
 from ..method.lessons import laid_out
 from ..method.negatives import Negative, attach
 from ..method.systems import HARD, HELPERS, Recipe, System
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/09_recipes.ipynb #73e7782c
 def drawn(

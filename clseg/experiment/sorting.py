@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, digest
+from ..data.story import Story
 from .plan import Plan, content
 from .store import Role, Stage, Work
 from ..method.lessons import Judged, choose_positives, misfits, of_like_length, read_teacher
 from ..method.negatives import Negative
 from ..method.systems import Recipe
-from ..stories.story import Story
 
 # %% ../../nbs/3_experiments/17_sorting.ipynb #48fe14f7
 Negatives = Stage[list[Negative]]

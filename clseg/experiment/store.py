@@ -36,7 +36,7 @@ from clseg.basics import (
     read_versioned,
     write_json,
 )
-from ..stories.story import Story
+from ..data.story import Story
 
 # %% ../../nbs/3_experiments/05_store.ipynb #4ea451d2
 class Seal(TypedDict):

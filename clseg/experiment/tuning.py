@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import digest, notice
+from ..engine.checkpoints import Log
 from ..engine.loop import shortfall
-from ..engine.records import Log
 from .plan import Plan
 from .store import Role, Stage, Work, link_model
 from ..method.training import validation_scores

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ..basics import derive_seed
+from ..data.story import Story
 from .negatives import Negative
 from .sentiment import Labeller
-from ..stories.story import Story
 
 # %% ../../nbs/6_appendix/10_borrowing.ipynb #27e84756
 Embedder = Callable[[Sequence[str]], Tensor]

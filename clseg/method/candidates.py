@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..data.story import Story, fingerprint
+from ..data.text import words
 from ..engine.decoding import generate
 from ..engine.models import Model
 from ..engine.scoring import log_likelihoods
@@ -18,8 +20,6 @@ from ..engine.tokens import Tokenizer
 from .counterfactual import Writer
 from .negatives import Negative, written_for
 from .sentiment import Labeller
-from ..stories.story import Story, fingerprint
-from ..stories.text import words
 
 # %% ../../nbs/2_beyond/05_candidates.ipynb #1839e1de
 # Given contexts and endings, a verifier says which endings contradict their context.

@@ -9,8 +9,8 @@ __all__ = ['Writer', 'counterfactual_examples', 'rewrite_last_event']
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..stories.corpora import Rewrite
-from ..stories.story import Story
+from ..data.corpora import Rewrite
+from ..data.story import Story
 
 # %% ../../nbs/1_paper/03_counterfactuals.ipynb #14977713
 # A trained generator as the method sees it: stories in, one sentence for each out.

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError, check_format, shipped
+from ..data.story import Story, fingerprint
+from ..data.tables import clean, read_columns
+from ..data.text import text_in
 from ..engine.packing import Encoded, to_device
 from ..engine.scoring import Scores
 from .negatives import Negative
-from ..stories.story import Story, fingerprint
-from ..stories.tables import clean, read_columns
-from ..stories.text import text_in
 
 # %% ../../nbs/2_beyond/12_lessons.ipynb #f4b43954
 Positives = Mapping[str, Sequence[str]]

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..basics import derive_seed
+from ..data.story import Story, fingerprint
 from .counterfactual import Writer, rewrite_last_event
 from .sentiment import Labeller, tagged
-from ..stories.story import Story, fingerprint
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #8b338338
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
+from ..data.readers import as_stories
+from ..data.story import Story
 from ..engine.models import Model, window
 from ..engine.packing import encode
 from ..engine.scoring import Scores, score_endings
 from ..engine.tokens import Tokenizer
-from ..stories.readers import as_stories
-from ..stories.story import Story
 
 # %% ../../nbs/1_paper/05_scl.ipynb #a1705149
 # An objective turns a batch's scores and α into named loss terms, each with one value for each story.

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
+from ..data.story import Story
+from ..engine.checkpoints import Log
 from ..engine.kernels import without_padding
 from ..engine.loop import fit
 from ..engine.models import Model, classify, window
 from ..engine.packing import to_device
-from ..engine.records import Log
 from ..engine.tokens import Tokenizer
 from ..settings import Training
-from ..stories.story import Story
 
 # %% ../../nbs/1_paper/02_sentiment.ipynb #f4f5410a
 Labeller = Callable[[Sequence[str]], list[int]]

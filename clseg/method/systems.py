@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, unknown
+from ..data.readers import as_stories
+from ..data.story import Story
 from ..engine.decoding import generate
 from ..engine.models import Model, contradicts, embed, load_classifier, load_encoder, load_model
 from ..engine.tokens import Tokenizer
@@ -23,8 +25,6 @@ from .candidates import sampled
 from .negatives import Negative, counterfactual_rewriting, generic, reverse_sentiment, shuffled_order
 from .sentiment import labeller
 from ..settings import SETTINGS, Settings
-from ..stories.readers import as_stories
-from ..stories.story import Story
 
 # %% ../../nbs/2_beyond/06_systems.ipynb #35a0bfc3
 def own(stories: Sequence[Story]) -> list[Negative]:

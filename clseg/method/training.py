@@ -17,19 +17,19 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError
+from ..data.readers import as_stories
+from ..data.story import Story
+from ..engine.checkpoints import Log
 from ..engine.decoding import RULES, write_endings
 from ..engine.loop import Loss, fit
 from ..engine.models import Model, rounding, window
 from ..engine.packing import Encoded, encode, to_device
-from ..engine.records import Log
 from ..engine.scoring import Scores, log_likelihoods, score_endings
 from ..engine.tokens import Tokenizer
 from .lessons import Lesson, Positives, in_turns, laid_out
 from .objectives import ObjectiveRow, objective_row
 from .scl import Objective, unlikelihood
 from ..settings import Decoding, Training
-from ..stories.readers import as_stories
-from ..stories.story import Story
 
 # %% ../../nbs/2_beyond/04_training.ipynb #25bdbaa6
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..basics import read_versioned
+from ..engine.checkpoints import Log
 from ..engine.loop import terms_of
-from ..engine.records import Log
 from ..evaluation.measures import MEASURES, Measure, overlap
 from ..method.systems import describe
 from .runs import Run, is_comparison, read_rows

@@ -20,9 +20,9 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from ..basics import FORMAT, InputError, digest, progress, read_versioned, write_json, write_text
+from ..data.tables import whole_number
 from .rating_page import ERRORS, SCALES
 from .study import MODEL, csv_text, instructions, read_key
-from ..stories.tables import whole_number
 
 # %% ../../nbs/4_reports/08_rater.ipynb #74fb211a
 _FIELDS = {scale: {"type": "integer", "enum": [0, 1, 2, 3]} for scale in SCALES}

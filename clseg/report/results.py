@@ -21,6 +21,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..basics import FORMAT, InputError, plain_fields, write_json, write_jsonl, write_text
+from ..data.readers import preference_rows
 from ..engine.models import hardware
 from ..evaluation.measures import MEASURES, PerStory, distinct, error_tags, inspect_negatives, overlap
 from ..evaluation.significance import compare, verdict
@@ -32,7 +33,6 @@ from ..experiment.tuning import validations_of, winner
 from ..method.negatives import Negative, attach, is_usable
 from ..method.systems import COPIES, HARD, READY
 from .runs import earlier_run, remove_ours
-from ..stories.readers import preference_rows
 
 # %% ../../nbs/4_reports/01_results.ipynb #8fcf3467
 def per_story(pipeline: Pipeline, arm: Arm) -> PerStory:

@@ -19,8 +19,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, overload
 
 from ..basics import FORMAT, InputError, make_folder, notice, read_json, read_versioned, unknown, write_json
+from ..data.story import Story
 from ..experiment.store import Seal, files_in, holds, is_readable, seal
-from ..stories.story import Story
 
 # %% ../../nbs/4_reports/02_runs.ipynb #9166fd80
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def baseline_of(run: Run) -> str:
 
 def cautions(run: Run) -> list[str]:
     """What a reader must know before believing the verdict."""
-    from clseg.evaluation.language import language_caution  # NLTK is slow to import
+    from clseg.data.language import language_caution  # NLTK is slow to import
 
     settings, count, found = run.manifest["settings"], len(run.stories), []
     if settings["data_dir"] == "sample" and not is_comparison(run):

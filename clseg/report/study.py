@@ -33,10 +33,10 @@ from clseg.basics import (
     write_json,
     write_text,
 )
-from ..evaluation.ratings import Rated, story_of
+from ..data.story import Story, shuffled
+from ..data.tables import clean, plain_number, read_columns, whole_number
 from .rating_page import ERRORS, LEVELS, SCALES, rating_page
-from ..stories.story import Story, shuffled
-from ..stories.tables import clean, plain_number, read_columns, whole_number
+from ..reward.ratings import Rated, story_of
 
 # %% ../../nbs/4_reports/05_study.ipynb #4d86dd00
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:

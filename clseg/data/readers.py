@@ -17,7 +17,7 @@ from typing import Any
 from ..basics import InputError, digest, notice
 from .columns import Columns, Entry, is_story_header, named_columns, read_entry, settle_roles
 from .story import Split, Story, split_stories
-from clseg.stories.tables import (
+from clseg.data.tables import (
     Row,
     as_row,
     clean,

@@ -31,7 +31,7 @@ from nltk.corpus.reader.wordnet import WordNetCorpusReader
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 from ..basics import Item, notice
-from ..stories.story import Story
+from .story import Story
 
 # %% ../../nbs/6_appendix/08_language.ipynb #e2d9d48c
 _SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")

@@ -20,10 +20,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..basics import FORMAT, InputError, atomic, digest, make_folder, progress
-from ..engine.origins import revision
+from ..data.story import Story, fingerprint
+from ..engine.loading import revision
 from .judge import Card, Head, Reader, gathered, opinions, save_judge, texts_of
 from .ratings import WRITERS, Rated
-from ..stories.story import Story, fingerprint
 
 # %% ../../nbs/2_beyond/08_judge_training.ipynb #3cbcb7aa
 class Features:

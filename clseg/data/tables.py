@@ -177,7 +177,7 @@ def _delimited(path: Path, is_header: HeaderTest, wanted: str) -> list[Row]:
 
 # %% ../../nbs/6_appendix/02_tables.ipynb #3383ae67
 def _spreadsheet(path: Path, is_header: HeaderTest, wanted: str) -> list[Row]:
-    from clseg.stories.workbooks import read_workbook  # openpyxl is slow to import
+    from clseg.data.workbooks import read_workbook  # openpyxl is slow to import
 
     grids, hidden = read_workbook(path)
     tables = [t for t, grid in grids.items() if any(is_header([plain_name(c) for c in row]) for _, row in grid[:20])]

@@ -21,16 +21,16 @@ from torch import Tensor
 from torch.nn.functional import dropout, gelu
 
 from ..basics import FORMAT, InputError, atomic, digest, progress, read_versioned, shipped, write_json
+from ..data.corpora import downloads
+from ..data.language import warn_if_not_english
+from ..data.readers import as_stories, checked_endings
+from ..data.story import Story, fingerprint
+from ..engine.loading import NotFetched, ask_hub, at_revision, revision
 from ..engine.models import Model
-from ..engine.origins import NotFetched, ask_hub, at_revision, revision
 from ..engine.packing import encode
 from ..engine.scoring import reach
 from ..engine.states import ending_states, load_lower_layers
 from ..engine.tokens import Tokenizer
-from .language import warn_if_not_english
-from ..stories.corpora import downloads
-from ..stories.readers import as_stories, checked_endings
-from ..stories.story import Story, fingerprint
 
 # %% ../../nbs/2_beyond/07_judge.ipynb #e2b71977
 class Head(torch.nn.Module):

@@ -16,7 +16,7 @@ from typing import Any
 from ..basics import InputError, notice
 from .story import Story, fingerprint
 from .tables import MAX_STORY_CHARACTERS, Row, Unreadable, check_cell, clean, plain_name, whole_number
-from clseg.stories.text import (
+from clseg.data.text import (
     ends_sentence,
     exchange,
     reply,

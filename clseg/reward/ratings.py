@@ -18,9 +18,9 @@ from typing import Any
 from nltk.tokenize.treebank import TreebankWordDetokenizer
 
 from ..basics import InputError, check_format, digest, read_json, shipped
-from ..stories.story import Story, fingerprint
-from ..stories.tables import clean, numbered_lines, read_columns
-from ..stories.text import split_sentences, text_in
+from ..data.story import Story, fingerprint
+from ..data.tables import clean, numbered_lines, read_columns
+from ..data.text import split_sentences, text_in
 
 # %% ../../nbs/6_appendix/19_ratings.ipynb #0a515a01
 @dataclass(frozen=True)
