@@ -26,7 +26,7 @@ PUBLIC = {
     "load_model": "name chat",
     "Scores": "log_odds tokens mask reference",
     "generate": "model tokenizer stories progress options",
-    "Negative": "id text source context tag",
+    "Negative": "id text source context tag reward",
     "sample_negatives": "stories kind seed helpers",
     "scl_loss": "model tokenizer stories alpha",
     "train": "model tokenizer stories alpha objective checkpoint name reference altered positives "
