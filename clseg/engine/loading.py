@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['NotFetched', 'is_downloaded', 'find_file', 'refresh', 'at_revision', 'ask_hub', 'adapted_from', 'revision',
-           'pretrained', 'load_config', 'load_tokenizer', 'only_tokens', 'load_weights', 'merged']
+           'content_id', 'pinned', 'pretrained', 'load_config', 'load_tokenizer', 'only_tokens', 'load_weights',
+           'merged']
 
 # %% ../../nbs/5_engine/01_loading.ipynb #e25fe9a2
 import errno
 import hashlib
 import warnings
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -127,16 +129,34 @@ def adapted_from(name: str | Path) -> str | None:
         raise InputError(f"the adapter '{name}' needs adapter_model.safetensors, and the name of its base model")
     return base
 
-# %% ../../nbs/5_engine/01_loading.ipynb #1f607761
-def revision(name: str) -> str:
-    """What identifies a model's content: its commit on the hub, or a hash of a folder's files."""
-    base, hashes = adapted_from(name), {}
-    for path in sorted(Path(name).glob("*")):
-        if path.suffix in {".json", ".safetensors", ".txt", ".model"}:
-            with path.open("rb") as file:
-                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+# %% ../../nbs/5_engine/01_loading.ipynb #789b388a
+def _hash_of(name: str | Path, patterns: Sequence[str]) -> str:
+    hashes = {}
+    for path in sorted(path for pattern in patterns for path in Path(name).glob(pattern)):
+        with path.open("rb") as file:
+            hashes[path.relative_to(name).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
     own = digest(hashes) if hashes else _description(name).parent.name
-    return digest(own, revision(base)) if base else own
+    base = adapted_from(name)
+    return digest(own, _hash_of(base, patterns)) if base else own
+
+
+def revision(name: str | Path) -> str:
+    """What a judge or a writer records of its model: the commit on the hub, or a hash of a folder's files."""
+    return _hash_of(name, ["*.json", "*.safetensors", "*.txt", "*.model"])
+
+
+def content_id(name: str | Path) -> str:
+    """What a cache key holds of a model. It covers every file that loading reads, chat templates included."""
+    return _hash_of(name, ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*"])
+
+
+def pinned(name: str | Path, wanted: str, weights: bool = True) -> Path:
+    """The folder of a model at one revision, downloaded if need be. Without `weights`, only its configuration."""
+    if not Path(name).is_dir():
+        return at_revision(str(name), wanted, weights)
+    if weights and revision(name) != wanted:
+        raise InputError(f"the model '{name}' has changed since this judge or writer was trained on it")
+    return Path(name)
 
 # %% ../../nbs/5_engine/01_loading.ipynb #cf3e15e1
 def pretrained(auto_class: Any, name: str | Path, **options: Any) -> Any:
