@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['USUAL', 'ADVICE', 'Columns', 'Roles', 'named_columns', 'find_roles', 'is_story_header', 'Entry', 'read_entry',
-           'check_roles', 'settle_roles']
+           'check_roles', 'gist', 'settle_roles']
 
 # %% ../../nbs/6_appendix/05_columns.ipynb #57b2a591
 import re
@@ -221,12 +221,12 @@ Roles = Mapping[str, list[str]]
 _LOOSE = {"source", "src", "input", "post", "target", "tgt", "reference", "response", "output", "chosen", "completion"}
 
 
-def _gist(row: Row, names: Sequence[str]) -> str:
+def gist(row: Row, names: Sequence[str]) -> str:
     """Roughly the text of these cells. A damaged one counts as empty, and is refused later if it is read."""
     texts: list[object] = []
     for name in names:
         try:
-            value = unpacked(row.where, name, row.values[name])
+            value = unpacked(row.where, name, row.values.get(name))
             value = exchange(row.where, name, value) or value
         except InputError:
             continue
@@ -236,7 +236,7 @@ def _gist(row: Row, names: Sequence[str]) -> str:
 
 def _mostly_not(rows: Sequence[Row], names: Sequence[str], test: Callable[[str], object]) -> Row | None:
     """The first row to fail the test, if most of the rows that fill these columns do."""
-    filled = [(row, text) for row in rows[:: 1 + len(rows) // 500] if (text := _gist(row, names))]
+    filled = [(row, text) for row in rows[:: 1 + len(rows) // 500] if (text := gist(row, names))]
     failed = [row for row, text in filled if not test(text)]
     return failed[0] if 2 * len(failed) > len(filled) else None
 
@@ -247,13 +247,13 @@ def _is_prose(text: str) -> bool:
 # %% ../../nbs/6_appendix/05_columns.ipynb #475e73df
 def _agrees(row: Row, roles: Roles, opening: Sequence[str]) -> bool:
     """Whether the whole story holds the opening, and after it no sentence but the ending."""
-    start, name = _gist(row, opening), roles["story"][0]
-    whole = _gist(row, [name])
+    start, name = gist(row, opening), roles["story"][0]
+    whole = gist(row, [name])
     if not start or fingerprint([start]) not in fingerprint([whole]):
         return False
     if roles["choices"] or (not roles["ending"] and exchange(row.where, name, row.values[name])):
         return True
-    ending = _gist(row, roles["ending"]).removeprefix(start).strip()
+    ending = gist(row, roles["ending"]).removeprefix(start).strip()
     return not re.search("[.!?]", whole.partition(start)[2].replace(ending, ""))
 
 
@@ -266,7 +266,7 @@ def _check_opening(rows: Sequence[Row], roles: Roles) -> None:
             rows, story, lambda text: re.search(r"[.!?]|( \S+){6}", text)
         ):
             return
-    sample = [row for row in rows[:: 1 + len(rows) // 500] if _gist(row, story)]
+    sample = [row for row in rows[:: 1 + len(rows) // 500] if gist(row, story)]
     apart = [row for row in sample if label or not _agrees(row, roles, opening)]
     if 2 * len(apart) > len(sample):
         cause = f"the story could be in '{story[0]}' or start in '{opening[0]}'"
@@ -282,7 +282,7 @@ def _doubtful_ending(rows: Sequence[Row], roles: Roles) -> Row | None:
     ending, story = roles["ending"], roles["sentence"] or roles["story"]
     if roles["context"] or not story:
         return _mostly_not(rows, ending, _is_prose)
-    unused = [row for row in rows if not _gist(row, story).endswith(" " + _gist(row, ending))]
+    unused = [row for row in rows if not gist(row, story).endswith(" " + gist(row, ending))]
     if 2 * len(unused) <= len(rows):
         return None
     return _mostly_not(unused, ending, lambda text: ending != ["reference"] and ends_sentence(text))

@@ -20,7 +20,7 @@ from nltk.tokenize.treebank import TreebankWordDetokenizer
 from ..basics import InputError, check_format, digest, read_json, shipped
 from ..data.story import Story, fingerprint
 from ..data.tables import clean, numbered_lines, read_columns
-from ..data.text import split_sentences, text_in
+from ..data.text import reply, split_sentences, text_in
 
 # %% ../../nbs/6_appendix/19_ratings.ipynb #0a515a01
 @dataclass(frozen=True)
@@ -56,28 +56,39 @@ def read_labels(stories: Sequence[Story]) -> list[Rated]:
 
     return [Rated(by_id[row["id"]], text(row), row["label"], tuple(row["writers"]), row["part"]) for row in rows]
 
-# %% ../../nbs/6_appendix/19_ratings.ipynb #3c339e80
+# %% ../../nbs/6_appendix/19_ratings.ipynb #142d881f
 def story_of(context: str) -> Story:
     """A story that is known only by its context."""
     return Story(digest(context)[:12], (context,))
 
 
-def read_rated(path: Path, low: float = 0, high: float = 2) -> list[Rated]:
-    """A table of ratings from `low` (worst) to `high` (best), put on the scale of 0 to 2."""
-    if low == high or not math.isfinite(low + high):
+def _rating(where: str, cell: Any) -> float:
+    given = clean(cell)
+    if not re.fullmatch(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", given):
+        raise InputError(f"{where}: rating must be a number, not '{given}'")
+    return float(given.replace(",", "."))
+
+
+def read_rated(path: Path, scale: Any = None, *ends: float) -> list[Rated]:
+    """A table of ratings, put on the scale of 0 to 2. `scale` is the worst rating and the best."""
+    worst, best = (scale, *ends) if ends else scale or (0, 2)
+    if worst == best or not math.isfinite(worst + best):
         raise InputError("the scale needs two different ends")
     found: dict[tuple[str, str], list[float]] = {}
     for where, values in read_columns(path, "context", "ending", "rating"):
-        context, ending = (text_in(where, name, values[name]) for name in ("context", "ending"))
+        context = text_in(where, "context", values["context"])
+        ending = reply(where, "ending", values["ending"], context)
         if not (fingerprint(context) and fingerprint(ending)):
             raise InputError(f"{where}: the context or the ending is empty")
-        given = clean(values["rating"])
-        rating = (
-            float(given.replace(",", ".")) if re.fullmatch(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", given) else math.nan
-        )
-        if not min(low, high) <= rating <= max(low, high):
-            raise InputError(f"{where}: rating must be a number from {low:g} to {high:g}, not '{given}'; see --scale")
-        found.setdefault((context, ending), []).append(2 * (rating - low) / (high - low))
+        rating = _rating(where, values["rating"])
+        if not min(worst, best) <= rating <= max(worst, best):
+            cause = f"rating must be a number from {worst:g} to {best:g}, not '{clean(values['rating'])}'"
+            raise InputError(f"{where}: {cause}; name the scale with --scale WORST BEST")
+        found.setdefault((context, ending), []).append(2 * (rating - worst) / (best - worst))
+    given = [rating for ratings in found.values() for rating in ratings]
+    if scale is None and not min(given) < 1 < max(given):
+        cause = f"the ratings run from {min(given):g} to {max(given):g}, which does not show their scale"
+        raise InputError(f"{path}: {cause}; name the worst and the best rating, as in --scale 0 1 or --scale 0 2")
     return [Rated(story_of(context), ending, fmean(ratings)) for (context, ending), ratings in found.items()]
 
 # %% ../../nbs/6_appendix/19_ratings.ipynb #4e12590e
