@@ -10,7 +10,6 @@ from conftest import breaking_objective
 import clseg
 from clseg.bench.contests import SHAPES, random_gpt2, read_corpus
 from clseg.engine.loop import Stepper
-from clseg.engine.models import rounding
 from clseg.engine.packing import encode
 from clseg.engine.scoring import log_likelihoods, score_endings
 from clseg.method.scl import unlikelihood
@@ -75,8 +74,7 @@ def test_gradients_are_numbers_at_every_width(medium):
 
 
 def test_scores_in_bfloat16_are_near_those_in_float32(medium):
-    with rounding(True):
-        rounded = log_likelihoods(*medium)
+    rounded = log_likelihoods(*medium, bf16=True)
     torch.testing.assert_close(rounded, log_likelihoods(*medium), atol=0.05, rtol=0)
 
 

@@ -13,7 +13,7 @@ import clseg
 from clseg.bench.contests import random_gpt2
 from clseg.engine import kernels, matmul
 from clseg.engine.decoding import Rule, write_endings
-from clseg.engine.models import has_bfloat16, precision, rounding
+from clseg.engine.models import has_bfloat16, precision
 from clseg.engine.packing import Encoded, attention_mask, pack
 from clseg.engine.scoring import log_likelihoods, score_endings
 from clseg.experiment.pipeline import Pipeline
@@ -94,8 +94,7 @@ def test_gpt2s_large_logits_survive_bfloat16(distilgpt2, stories):
     rounded, exact = (logits[seen[1].isfinite()] for logits in seen)
     assert exact.max() < -40 and 0 < (rounded - exact).abs().mean() < 0.5
     assert cosine_similarity(*(logits.softmax(1) for logits in seen)).min() > 0.995
-    with rounding(True):
-        scores = log_likelihoods(*distilgpt2, some)
+    scores = log_likelihoods(*distilgpt2, some, bf16=True)
     assert scores != (in_float32 := log_likelihoods(*distilgpt2, some))
     torch.testing.assert_close(scores, in_float32, atol=0.03, rtol=0)
 

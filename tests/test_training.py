@@ -8,13 +8,16 @@ import datasets
 import pandas as pd
 import pytest
 import torch
+import transformers
 from conftest import breaking_objective
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import clseg
 from clseg.engine.loop import fit
-from clseg.engine.models import load_classifier
+from clseg.engine.models import layers_of, load_classifier
+from clseg.engine.packing import encode
+from clseg.engine.scoring import log_likelihoods, score_endings
 from clseg.method.sentiment import labeller, train_sentiment
 from clseg.settings import Training
 
@@ -77,6 +80,51 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny, paired, lor
     lean, _ = trained(tiny, paired, lora_rank=lora_rank, gradient_checkpointing=True)
     assert sum(calls) == 3 * once
     torch.testing.assert_close(lean.state_dict(), plain.state_dict())
+
+
+def likelihood(model, examples):
+    scores = score_endings(model, examples)
+    return {"likelihood": -scores.per_ending(scores.log_p)[:, 0]}
+
+
+NOISY = {
+    "gpt2": {"resid_pdrop": 0.5},
+    "llama": {"attention_dropout": 0.5},
+    "opt": {"dropout": 0.5, "layerdrop": 0.5, "ffn_dim": 16, "word_embed_proj_dim": 16, "init_std": 0.3},
+    "mixtral": {"router_jitter_noise": 0.5, "num_local_experts": 4},
+    "falcon": {"hidden_dropout": 0.5},
+}
+
+
+def noisy_model(family, tokenizer):
+    size = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    size |= {"num_key_value_heads": 2, "intermediate_size": 16, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **size, **NOISY[family], bos_token_id=0, eos_token_id=0)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.filterwarnings("ignore:.*plain path")
+@pytest.mark.parametrize("family", NOISY)
+def test_without_dropout_nothing_is_random_and_layers_are_still_recomputed(tiny, paired, family):
+    model = noisy_model(family, tiny[1])
+    examples = encode(tiny[1], paired[:1], 256)
+    ((exact, _),) = log_likelihoods(model, tiny[1], paired[:1])
+    calls = []
+    next(layers_of(model)[0].children()).register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+
+    def run(dropout, **options):
+        calls.clear()
+        own = copy.deepcopy(model)
+        log = fit(own, examples, likelihood, Training(bf16=False, epochs=2, **options), dropout=dropout)
+        return own.state_dict(), log[0]["likelihood"], sum(calls)
+
+    assert run(dropout=True)[1] != pytest.approx(-exact, abs=1e-4)
+    plain, loss, passes = run(dropout=False)
+    lean, lean_loss, lean_passes = run(dropout=False, gradient_checkpointing=True)
+    assert loss == lean_loss == pytest.approx(-exact, abs=1e-5)
+    assert lean_passes == 2 * passes > 0
+    torch.testing.assert_close(lean, plain)
 
 
 def steps_taken(config):

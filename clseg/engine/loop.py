@@ -20,13 +20,13 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..basics import InputError, derive_seed, digest, notice, progress
 from .checkpoints import Log, Weights, load_checkpoint, save_checkpoint, tracking, trainable
 from .kernels import without_cudnn
-from .models import Model, memory_advice, precision
+from .models import Model, layers_of, memory_advice, precision
 from .packing import micro_batches, token_budget
-from .states import layers_of
 from ..settings import SETTINGS, Optimising, Training, Validating, without_new_defaults
 
 # %% ../../nbs/5_engine/07_loop.ipynb #4c3297c5
@@ -107,7 +107,7 @@ class Stepper:
         self.optimizer.zero_grad()
         return totals
 
-# %% ../../nbs/5_engine/07_loop.ipynb #231ebc12
+# %% ../../nbs/5_engine/07_loop.ipynb #aef5c495
 def lora_config(model: Model, rank: int, top: int = 0) -> Any:
     """Adapters for every linear map of the model's `top` layers; 0 means all layers."""
     import peft
@@ -121,7 +121,35 @@ def lora_config(model: Model, rank: int, top: int = 0) -> Any:
 
 
 @contextmanager
-def prepared(model: Model, config: Training) -> Iterator[None]:
+def _not_training(layers: list[torch.nn.Module]) -> Iterator[None]:
+    for layer in layers:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = True
+
+
+@contextmanager
+def _gradient_checkpointing(model: Model, dropout: bool) -> Iterator[None]:
+    """A layer is recomputed only if it is in training mode. Without dropout, it leaves that mode while it runs."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    options: dict[str, Any] = {"use_reentrant": False}
+    if not dropout:
+        options["context_fn"] = lambda: (_not_training(layers), _not_training(layers))
+    switch = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # it varies by version
+    getattr(model, f"{switch}_checkpointing_enable")(options)
+    for layer in layers:
+        layer.training = True
+    try:
+        yield
+    finally:
+        getattr(model, f"{switch}_checkpointing_disable")()
+
+
+@contextmanager
+def prepared(model: Model, config: Training, dropout: bool = True) -> Iterator[None]:
     """Put the model in training mode with LoRA and gradient checkpointing as asked; merge and undo afterwards."""
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trainable(model).values()):
         notice(f"the model is now in float32, since most of an update would round away in {model.dtype}")
@@ -135,16 +163,12 @@ def prepared(model: Model, config: Training) -> Iterator[None]:
         adapted = peft.LoraModel(
             model, {"default": lora_config(model, config.lora_rank, config.lora_layers)}, "default"
         )
-    switch = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # it varies by version
-    if config.gradient_checkpointing:
-        getattr(model, f"{switch}_checkpointing_enable")()
-    model.train()
+    model.train(dropout)
     try:
-        yield
+        with _gradient_checkpointing(model, dropout) if config.gradient_checkpointing else nullcontext():
+            yield
     finally:
         model.eval()
-        if config.gradient_checkpointing:
-            getattr(model, f"{switch}_checkpointing_disable")()
         if adapted is not None:
             adapted.merge_and_unload()
             for name, weight in model.named_parameters():
@@ -196,17 +220,18 @@ def fit(
     name: str = "",
     about: Sequence[Any] = (),
     validate: Callable[[], dict[str, Any]] | None = None,
+    dropout: bool = True,
 ) -> Log:
     """Train `model` in place and return its log.
 
     It goes on from `checkpoint` if that exists and was made with the same settings and the same `about`, which
-    by default is the examples.
+    by default is the examples. Without `dropout`, nothing in the forward pass is random.
     """
     if not examples:
         raise InputError(f"there is nothing to train {name or 'the model'} on")
     steps, name = [[examples[index] for index in step] for step in batches(len(examples), config)], name or "training"
     recipe = cache(partial(_recipe, config, *(about or (examples, ""))))  # a short run never needs it
-    with prepared(model, config), memory_advice("micro_tokens"), tracking(config, name) as track:
+    with prepared(model, config, dropout), memory_advice("micro_tokens"), tracking(config, name) as track:
         stepper, pending, saved_at = Stepper(model, loss, config), [], time.monotonic()
         main, log, best = stepper.accelerator.is_main_process, Log(), Weights()
         if checkpoint and checkpoint.exists():

@@ -25,7 +25,7 @@ from ..basics import progress
 from ..data.story import Story
 from .kernels import fast_kernels, last_feed_forward, only_at
 from .matmul import product
-from .models import Model, centre_of, evaluating, in_batches, memory_advice, rounding, window
+from .models import Model, centre_of, evaluating, in_batches, memory_advice, window
 from clseg.engine.packing import (
     Encoded,
     Packed,
@@ -111,7 +111,7 @@ def has_plain_head(model: Model) -> bool:
 
     if model not in _plain_heads:
         probe = {"input_ids": to_device([[5, 9]], model.device), "use_cache": False}
-        with rounding(False), evaluating(model), head.register_forward_hook(enlarge):
+        with evaluating(model), head.register_forward_hook(enlarge):
             untouched = bool((model(**probe).logits == 1000).all())
             _plain_heads[model] = untouched and torch.equal(seen["hidden"], _body(model)(**probe)[0])
     return _plain_heads[model]
@@ -204,7 +204,7 @@ _verdicts: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 def can_pack(model: Model) -> bool:
     """Whether packed rows give this model's true scores. It is tried once, on a probe, and remembered."""
     if model not in _verdicts:
-        with rounding(False), evaluating(model), _in_float32(model):
+        with evaluating(model), _in_float32(model):
             try:
                 _verdicts[model] = _passes_probe(model)
             except torch.OutOfMemoryError:
@@ -271,6 +271,7 @@ def log_likelihoods(
     name: str = "",
     micro_tokens: int = 0,
     summed: bool = False,
+    bf16: bool = False,
 ) -> list[list[float]]:
     """The log-probability of each story's gold ending and then of its negatives: a mean over tokens, or a sum."""
     encoded = encode(tokenizer, stories, window(model))
@@ -283,7 +284,7 @@ def log_likelihoods(
         scores = score_endings(model, [encoded[index] for index in part])
         return (scores.per_ending(scores.log_p) * (scores.mask.sum(-1) if summed else 1)).tolist()
 
-    with evaluating(model), memory_advice("micro_tokens"):
+    with evaluating(model, bf16), memory_advice("micro_tokens"):
         for part in progress(parts, name, "batches"):
             for index, row in zip(part, chain.from_iterable(in_batches(part, len(part), score)), strict=True):
                 found[index] = row[: len(encoded[index].endings)]
