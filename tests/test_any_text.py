@@ -23,7 +23,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import clseg
-from clseg.data.language import _vader, is_foreign, needs_unicode_words, polarity, warn_if_not_english, wordnet
+from clseg.data.language import is_foreign, needs_unicode_words, polarity, warn_if_not_english, wordnet
 from clseg.evaluation.measures import error_tags, surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
 from clseg.evaluation.significance import compare, paired
@@ -93,6 +93,7 @@ def test_english_scores_as_in_the_library_and_gets_no_warning(reference):
         assert (found["rouge1_f"], found["signature"]) == (100 * expected, signature("standard"))
 
 
+@pytest.mark.slow
 def test_no_real_ending_is_taken_for_another_language(corpora):
     stories = clseg.read_stories(corpora / "roc_val.csv")
     assert not [story.ending for story in stories if is_foreign(story.ending)]
@@ -164,8 +165,8 @@ def test_arrays_and_series_score_as_lists(kind):
         (["a"], [["a", 1]], r"references\[0\]\[1\] must be a text"),
         (["a"], [[]], "every ending needs a reference"),
         (["a"], [b"a"], "not bytes"),
-        ({"id": "a"}, ["a"], "not dict"),
-        (pd.DataFrame({"ending": ["a"]}), ["a"], "not DataFrame"),
+        ({"id": "a"}, ["a"], "the references have only an order"),
+        (pd.DataFrame({"ending": ["a"]}), ["a"], "the references have only an order"),
         (np.array("a"), ["a"], "not ndarray"),
     ],
 )
@@ -174,6 +175,7 @@ def test_wrong_types_are_refused(endings, references, message):
         clseg.score(endings, references)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_long_texts_score_in_little_memory(recipe, stories):
     words = " ".join(story.prompt for story in stories).replace(".", "").split()
@@ -190,13 +192,11 @@ def test_polarity_of_a_long_text():
     assert polarity("It was good but she was very sad. " * 2900) == -1
 
 
-@settings(max_examples=500)
-@given(texts("good|GOOD|bad|sad|but|But|not|no|or|never|so|very|least|at|kind of|the bomb|to die for|it|🙂|fun!", 20))
-def test_sentiment_equals_vaders(text):
-    assert _vader().polarity_scores(text) == VADER.polarity_scores(text)
-
-
-VADER = SentimentIntensityAnalyzer()
+def test_polarity_is_vaders_verdict(stories):
+    vader = SentimentIntensityAnalyzer()
+    for text in (text for story in stories for text in (story.prompt, story.ending)):
+        compound = vader.polarity_scores(text)["compound"]
+        assert polarity(text) == (np.sign(compound) if abs(compound) >= 0.05 else 0)
 
 
 @pytest.mark.parametrize("seeds", [1, 3, 5])
@@ -210,6 +210,7 @@ def test_shared_resamples_give_the_plain_bootstrap(seeds):
         assert [difference.low, difference.high] == list(np.percentile(means, [2.5, 97.5]))
 
 
+@pytest.mark.slow
 def test_a_run_finishes_when_a_baseline_copies_a_long_sentence(quick, tmp_path):
     data = shutil.copytree(SAMPLE, tmp_path / "data")
     table = pd.read_csv(data / "roc_test.csv")

@@ -53,6 +53,7 @@ def test_recipes_equal_their_libraries(stories):
     )
 
 
+@pytest.mark.slow
 def test_copying_the_first_sentence_scores_as_measured_on_rocstories(corpora):
     stories = clseg.read_stories(corpora / "roc_val.csv")
     scores = clseg.score([s.context[0] for s in stories], [s.ending for s in stories], "openmeva")
@@ -95,6 +96,7 @@ def test_the_verdict_knows_which_way_is_better():
     assert "worse contradiction rate" in verdict("more", differences)
 
 
+@pytest.mark.slow
 def test_scores_shared_among_processes_are_the_same(stories, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     calls = [("standard", story.context[0], [story.ending], False) for story in stories[:9]]

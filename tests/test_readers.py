@@ -181,6 +181,7 @@ def test_the_split_is_a_partition_that_ignores_row_order(order, seed):
     assert len(split.val) == len(split.test) == len(order) // 10
 
 
+@pytest.mark.slow
 def test_the_real_corpora_read_and_their_overlap_is_removed(corpora):
     test, val = (clseg.read_stories(corpora / f"roc_{part}.csv") for part in ("test", "val"))
     rewrites = read_timetravel(corpora / "timetravel_train.jsonl")

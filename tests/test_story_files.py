@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clseg import InputError, Story, read_stories
-from clseg.data.readers import read_endings
 from clseg.data.story import CAKE
 from clseg.data.tables import read_text
 from clseg.data.text import unpacked
 from clseg.report.rating_page import SCALES
 from clseg.report.study import make_study, score_study
+from clseg.reward.ratings import read_rated
 
 CONTEXT, ENDING, WRONG = ("A dog ran.", "It got lost."), "It came home.", "It flew away."
 PROMPT = " ".join(CONTEXT)
@@ -245,6 +245,54 @@ def test_other_layouts_of_text(file):
     assert texts(file("a.txt", f"{WHOLE[:-1]}\n{WHOLE}")) == [(CONTEXT, ENDING[:-1]), *RIGHT]
 
 
+@pytest.mark.parametrize("separator", ["<|endoftext|>", "</s>", "<EOS>", "---", "* * *", "=====", "[SEP]", "%"])
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_separator_lines_divide_stories(file, separator, gap):
+    story = gap.join([CONTEXT[0], f"{CONTEXT[1]} {ENDING}"])
+    for pieces in [story, separator, story], [separator, story, separator, separator, story, separator]:
+        assert texts(file("a.txt", gap.join(pieces))) == RIGHT * 2
+
+
+def test_other_uses_of_separators(file):
+    assert texts(file("a.txt", f"<s>{WHOLE}</s>\n<s>{WHOLE}</s>")) == RIGHT * 2
+    assert texts(file("a.txt", f"{WHOLE}<|endoftext|>{WHOLE}")) == RIGHT * 2
+    refused(file("a.txt", f"{WHOLE}\n{WHOLE}\n---"), "line 3: this separator has no story on one side")
+    refused(file("a.txt", f"Dog\n{WHOLE}\n---\nDog\n{WHOLE}"), "line 1: this could be a title")
+    refused(file("a.txt", "<|endoftext|>"), "holds no stories")
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_an_essay_gets_a_notice_whose_advice_works(file, stories, capsys, gap):
+    paragraphs = [f"{story.prompt} {story.ending}" for story in stories[:6]]
+    assert len(read_stories(file("essay.txt", gap.join(paragraphs)))) == 6
+    said = capsys.readouterr().err
+    assert "read as 6 stories" in said and said.endswith("the line <|endoftext|>\n")
+    (essay,) = read_stories(file("essay.txt", gap.join([*paragraphs, "<|endoftext|>"])))
+    assert f"{essay.prompt} {essay.ending}" == " ".join(paragraphs) and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "ratings, scale, expected",
+    [
+        ([0, 1], None, "from 0 to 1, .*--scale"),
+        ([0.1, 0.9], None, "--scale"),
+        ([1, 2], None, "--scale"),
+        ([1, 5], None, "line 3: .*--scale"),
+        ([0, 1], (0, 1), [0, 2]),
+        ([0, 1], (0, 2), [0, 1]),
+        ([0, 1, 2], None, [0, 1, 2]),
+        ([1, 4.5], (5, 1), [2, 0.25]),
+    ],
+)
+def test_a_scale_is_shown_or_named(file, ratings, scale, expected):
+    path = file("a.csv", "context,ending,rating\n" + "".join(f"A.,B{n}.,{r}\n" for n, r in enumerate(ratings)))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read_rated(path, scale)
+    else:
+        assert [each.rating for each in read_rated(path, scale)] == expected
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -307,9 +355,11 @@ def stored(book, folder, old="", new=""):
     [
         ('<dimension ref="[^"]*"', '<dimension ref="A1"'),
         ('<dimension ref="[^"]*"', '<dimension ref="A1:XFD1048576"'),
-        ("</sheetData>", '<row r="1048576"><c r="Z1048576" s="0"/></row></sheetData>'),
+        pytest.param(
+            "</sheetData>", '<row r="1048576"><c r="Z1048576" s="0"/></row></sheetData>', marks=pytest.mark.slow
+        ),
         ("</sheetData>", '</sheetData><mergeCells><mergeCell ref="A9:Z1048576"/></mergeCells>'),
-        (r'r="([A-D]?)2"', r'r="\g<1>1000000"'),
+        pytest.param(r'r="([A-D]?)2"', r'r="\g<1>1000000"', marks=pytest.mark.slow),
         ("<v>1</v>", "<v>1.0</v>"),
     ],
 )
@@ -350,13 +400,6 @@ def test_hidden_sheets(book, tmp_path, capsys):
 def test_whole_numbers_as_ids(file, written, read):
     path = file("a.csv", "id;story\n" + "".join(f"{name};{WHOLE}\n" for name in written))
     assert [story.id for story in read_stories(path)] == read
-
-
-def test_endings_are_matched_by_number(file):
-    stories = [Story(name, CONTEXT) for name in ("1", "2.0", "007", "7")]
-    assert read_endings(file("a.csv", "id,ending\n7.0,D.\n007,C.\n2,B.\n1.0,A.\n"), stories) == ["A.", "B.", "C.", "D."]
-    with pytest.raises(InputError, match="line 3: the id '1.0' is repeated"):
-        read_endings(file("a.csv", "id,ending\n1,A.\n1.0,B.\n"), stories[:2])
 
 
 def test_a_rating_sheet_saved_with_decimals(tmp_path):

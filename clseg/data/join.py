@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..basics import InputError
 from .columns import USUAL, gist
+from .readers import from_columns
 from .story import Story, fingerprint
 from clseg.data.tables import (
     INDEX,
@@ -30,79 +31,6 @@ from clseg.data.tables import (
     read_table,
 )
 from .text import exchange, text_in
-
-# %% ../../nbs/6_appendix/20_join.ipynb #246af95a
-_ENDING = r"endings?|pred|predictions?|generated(text|ending)?|generation|hypothesis|completion|output|response"
-_ENDING_OTHERWISE = r"text|chosen"
-_ID = rf"{USUAL['id']}|(story|example|sample|item|doc|u|q)?(id|key)"
-
-
-def _called(pattern: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if re.fullmatch(pattern, name)]
-
-
-def _is_header(names: list[str]) -> bool:
-    return bool(_called(f"{_ENDING}|{_ENDING_OTHERWISE}", names))
-
-
-def _file_rows(path: Path, expected: int) -> list[Row]:
-    """A table's rows, or a row for each line. Only a text file's first line can be its header."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file; give a list or a file with an ending for each story")
-    if path.suffix.lower() in TABLES:
-        return read_table(path, _is_header, "ending", every_cell=True)
-    lines = numbered_lines(path, expected + 1)
-    first = lines[0][1].strip() if lines else ""
-    if first.startswith('{"'):
-        raise InputError(f"{path}, line 1: this looks like JSON; give the file the suffix .json or .jsonl")
-    if not first.endswith((".", "!", "?")):
-        if _is_header([plain_name(first)]):
-            del lines[0]
-        elif find_delimiter(path, first, _is_header):
-            return read_table(path, _is_header, "ending", every_cell=True)
-    if len(lines) > expected and not lines[-1][1].strip():
-        lines.pop()
-    keyed = any(re.match(r" *\S+ *\t", line) for _, line in lines)
-    if keyed and all("\t" in line or len(line.split()) < 2 for _, line in lines):
-        cells = [(number, line.partition("\t")) for number, line in lines if line.strip()]
-        return [Row(f"{path}, line {number}", {INDEX: key, "ending": rest}) for number, (key, _, rest) in cells]
-    return [Row(f"{path}, line {number}", {"ending": line}) for number, line in lines]
-
-# %% ../../nbs/6_appendix/20_join.ipynb #282f0d53
-class _Verbatim(str):
-    """An ending that was given as a Python string, and so needs no cleaning."""
-
-
-def _item_row(where: str, item: Any) -> Row:
-    if isinstance(item, Story):
-        return Row(where, {"id": item.id, "context": item.prompt, "ending": _Verbatim(item.ending)})
-    if isinstance(item, list) and len(item) == 1:  # as a transformers pipeline returns it
-        return _item_row(where, item[0])
-    if isinstance(item, Mapping):
-        return as_row(where, plain_value(item))
-    if not isinstance(item, str):
-        raise InputError(f"{where}: the ending is {item!r:.40}, and not text")
-    return Row(where, {"ending": _Verbatim(item)})
-
-
-def _rows(source: Any, name: str, expected: int) -> list[Row]:
-    if isinstance(source, str | os.PathLike):
-        return _file_rows(Path(source).expanduser(), expected)
-    if isinstance(source, bytes | Set) or not isinstance(source, Iterable):
-        raise InputError(f"{name}: give a list with an ending for each story")
-    given: Any = source
-    if hasattr(given, "itertuples"):
-        if not given.columns.is_unique:
-            raise InputError(f"{name}: two columns have the same name")
-        pairs = list(zip(given.index, given.to_dict("records"), strict=True))
-    elif hasattr(given, "items"):
-        pairs = list(given.items())
-    else:
-        return [_item_row(f"{name}, row {number}", item) for number, item in enumerate(given, 1)]
-    is_numbered = not isinstance(given, Mapping) and given.index.name is None
-    column = INDEX if is_numbered else "key"
-    rows = [(key, _item_row(f"{name}[{key!r:.50}]", item)) for key, item in pairs]
-    return [Row(row.where, {column: plain_value(key)} | row.values) for key, row in rows]
 
 # %% ../../nbs/6_appendix/20_join.ipynb #ecd72d19
 _LONG = 24  # letters
@@ -139,29 +67,113 @@ class _Lookup:
         candidates = (place for piece in pieces & self.openings.keys() for place in self.openings[piece])
         return {place for place in candidates if self.contexts[place] in letters}
 
+# %% ../../nbs/6_appendix/20_join.ipynb #50268ac2
+_ENDING = r"endings?|pred|predictions?|generated(text|ending)?|generation|hypothesis|completion|output|response"
+_ENDING_OTHERWISE = r"text|chosen"
+_ID = rf"{USUAL['id']}|(story|example|sample|item|doc|u|q)?(id|key)"
+
+
+def _called(pattern: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if re.fullmatch(pattern, name)]
+
+
+def _is_header(names: list[str]) -> bool:
+    return bool(_called(f"{_ENDING}|{_ENDING_OTHERWISE}", names))
+
+
+def _tabbed_rows(lines: Mapping[str, str], lookup: _Lookup) -> list[Row]:
+    """The rows of lines, by where they stand, that are an id, a tab and an ending. Empty if they are only endings."""
+    cells = {where: line.partition("\t") for where, line in lines.items() if line.strip()}
+    tabbed = [where for where, (first, _, rest) in cells.items() if first.strip() and rest.strip()]
+    mostly = 2 * len(tabbed) > len(cells) > 1 and not lookup.by_context(lines[tabbed[0]])
+    if not mostly and not any(lookup.by_id(cells[where][0].strip()) for where in tabbed):
+        return []
+    return [Row(where, {"id": first, "ending": rest}) for where, (first, _, rest) in cells.items()]
+
+
+def _file_rows(path: Path, lookup: _Lookup) -> list[Row]:
+    """A table's rows, or a row for each line. Only a text file's first line can be its header."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file; give a list or a file with an ending for each story")
+    if path.suffix.lower() in TABLES:
+        return read_table(path, _is_header, "ending", every_cell=True)
+    expected = len(lookup.contexts)
+    lines = numbered_lines(path, expected + 1)
+    first = lines[0][1].strip() if lines else ""
+    if re.match(r'[\[\s]*\{\s*"|\[("|$)', first):
+        raise InputError(f"{path}, line 1: this looks like JSON; give the file the suffix .json or .jsonl")
+    if not first.endswith((".", "!", "?")):
+        if _is_header([plain_name(first)]):
+            del lines[0]
+        elif find_delimiter(first, _is_header):
+            return read_table(path, _is_header, "ending", every_cell=True)
+    if len(lines) > expected and not lines[-1][1].strip():
+        lines.pop()
+    placed = {f"{path}, line {number}": line for number, line in lines}
+    return _tabbed_rows(placed, lookup) or [Row(where, {"ending": line}) for where, line in placed.items()]
+
+# %% ../../nbs/6_appendix/20_join.ipynb #0b612d92
+class _Verbatim(str):
+    """An ending that was given as a Python string, and so needs no cleaning."""
+
+
+def _item_row(where: str, item: Any) -> Row:
+    if isinstance(item, Story):
+        return Row(where, {"id": item.id, "context": item.prompt, "ending": _Verbatim(item.ending)})
+    if isinstance(item, list) and len(item) == 1:  # as a transformers pipeline returns it
+        return _item_row(where, item[0])
+    if isinstance(item, Mapping):
+        return as_row(where, plain_value(item))
+    if not isinstance(item, str):
+        raise InputError(f"{where}: the ending is {item!r:.40}, and not text")
+    return Row(where, {"ending": _Verbatim(item)})
+
+
+def _listed_rows(items: Iterable[Any], name: str, lookup: _Lookup) -> list[Row]:
+    placed = {f"{name}, row {number}": item for number, item in enumerate(items, 1)}
+    tabbed = _tabbed_rows(placed, lookup) if all(isinstance(item, str) for item in placed.values()) else []
+    return tabbed or [_item_row(where, item) for where, item in placed.items()]
+
+
+def _rows(source: Any, name: str, lookup: _Lookup) -> list[Row]:
+    if isinstance(source, str | os.PathLike):
+        return _file_rows(Path(source).expanduser(), lookup)
+    if isinstance(source, bytes | Set) or not hasattr(source, "__iter__"):
+        raise InputError(f"{name}: give a list with an ending for each story")
+    if isinstance(source, Mapping) and _is_header([plain_name(key) for key in source if not lookup.by_id(str(key))]):
+        return _listed_rows(from_columns(source), name, lookup)
+    if not hasattr(source, "items"):
+        return _listed_rows(source, name, lookup)
+    pairs = source.items()
+    if hasattr(source, "itertuples"):
+        if not source.columns.is_unique:
+            raise InputError(f"{name}: two columns have the same name")
+        pairs = zip(source.index, source.to_dict("records"), strict=True)
+    column = "key" if isinstance(source, Mapping) or source.index.name is not None else INDEX
+    rows = [(key, _item_row(f"{name}[{key!r:.50}]", item)) for key, item in pairs]
+    return [Row(row.where, {column: plain_value(key)} | row.values) for key, row in rows]
+
 # %% ../../nbs/6_appendix/20_join.ipynb #53242d9c
-def _id_column(rows: Sequence[Row], cells: Mapping[str, list[str]], lookup: _Lookup, by_context: bool) -> str | None:
-    """The column that holds ids. With contexts to go by, ids that are all strange to these stories are passed over."""
+def _id_columns(rows: Sequence[Row], cells: Mapping[str, list[str]], lookup: _Lookup, by_context: bool) -> list[str]:
+    """The columns that hold ids. With contexts to go by, ids that are all strange to these stories are passed over."""
     known = {name: [lookup.by_id(text) for text in texts] for name, texts in cells.items()}
-    named = sorted(_called(_ID, cells), key=lambda name: (not re.fullmatch(USUAL["id"], name), name == "key"))
+    named = _called(_ID, cells)
     numeric = [name for name, texts in cells.items() if all(plain_number(text).isdigit() for text in texts)]
     by_content = [name for name in cells if name not in numeric and 2 * sum(map(bool, known[name])) > len(rows)]
-    matching = by_content + [name for name in named if any(known[name])]
-    if matching:
-        return min(matching, key=lambda name: name not in named)
-    if by_context:
-        return None
+    matching = [name for name in cells if name in by_content or (name in named and any(known[name]))]
+    if matching or by_context:
+        return matching
     counting = [[str(number + start) for number in range(len(rows))] for start in (0, 1)]
     if INDEX in cells and cells[INDEX] not in counting:
         named.append(INDEX)
     if named:
-        return named[0]
+        return named[:1]
     for name in numeric:
         if all(known[name]) and len(set(cells[name])) == len(rows):
             for place, row in enumerate(rows):
                 if place not in known[name][place]:
                     raise InputError(f"{row.where}: '{name}' could be the story's id; call it id, or remove it")
-    return None
+    return []
 
 
 def _context_columns(cells: Mapping[str, list[str]], lookup: _Lookup) -> list[str]:
@@ -214,8 +226,8 @@ def _other_cells(rows: Sequence[Row]) -> dict[str, list[str]]:
 
 def _claims(rows: Sequence[Row], lookup: _Lookup) -> list[_Claim]:
     cells = _other_cells(rows)
-    contexts = _context_columns(cells, lookup)
-    ids = _id_column(rows, cells, lookup, bool(contexts))
+    contexts = _context_columns(cells, lookup) if lookup.openings else []
+    ids = _id_columns(rows, cells, lookup, bool(contexts))
     golds = _called("gold(ending)?|references?|target", cells)
     texts = [_ending_in(row) for row in rows]
     repeats = [lookup.by_context(before or ending) for before, ending in texts]
@@ -224,8 +236,8 @@ def _claims(rows: Sequence[Row], lookup: _Lookup) -> list[_Claim]:
     claims = []
     for number, row in enumerate(rows):
         clues = {}
-        if ids:
-            clues[f"the id '{cells[ids][number]}'"] = lookup.by_id(cells[ids][number])
+        for name in ids:
+            clues[f"the id '{cells[name][number]}'"] = lookup.by_id(cells[name][number])
         for name in contexts:
             if cells[name][number]:
                 clues[f"the context in '{name}'"] = lookup.by_context(cells[name][number])
@@ -331,7 +343,7 @@ def _join(stories: Sequence[Story], source: Any, name: str, every: bool) -> list
     is_file = isinstance(source, str | os.PathLike)
     label = source if is_file else name
     lookup = _Lookup(stories)
-    claims = _claims(_rows(source, name, len(stories)), lookup)
+    claims = _claims(_rows(source, name, lookup), lookup)
     keyless = all(claim.places is None for claim in claims)
     in_order = all(claim.places is None or place in claim.places for place, claim in enumerate(claims))
     if in_order and len(claims) == len(stories):
@@ -362,7 +374,7 @@ def endings_per_story(
 ) -> dict[str, list[str]]:
     """Each story's endings, in the source's order. With `others`, rows for other stories are left out."""
     lookup = _Lookup(stories)
-    claims = _claims(_rows(source, name, 0), lookup)
+    claims = _claims(_rows(source, name, lookup), lookup)
     pairs = [(place, claim) for claim in _keyed(claims, others) for place in _closest(claim, lookup)]
     endings = _without_contexts([(place, claim.ending) for place, claim in pairs], lookup)
     found: dict[str, list[str]] = {}

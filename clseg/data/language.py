@@ -6,20 +6,17 @@
 __all__ = ['UNSPACED', 'spaced', 'unicode_words', 'is_foreign', 'not_english', 'beyond_english', 'needs_unicode_words',
            'english_only', 'language_caution', 'warn_if_not_english', 'wordnet', 'polarity', 'on_every_core']
 
-# %% ../../nbs/6_appendix/08_language.ipynb #bbd93a60
+# %% ../../nbs/6_appendix/08_language.ipynb #9ba9671a
 import io
 import math
 import os
 import socket
 import unicodedata
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
-from heapq import heappop, heappush
 from itertools import starmap
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import joblib
@@ -57,38 +54,20 @@ def unicode_words(text: str) -> list[str]:
     """Lower-cased words in any script, without punctuation."""
     return _WORD.findall(spaced(text).lower())
 
-# %% ../../nbs/6_appendix/08_language.ipynb #dd0a950e
-_COMMON = regex.compile(
-    "the|and|was|were|had|his|her|she|he|they|it|my|to|of|with|for|at|that|went|got|ate|[a-z]{3,}ed|[a-z]+n['’]t"
-)
-_LOAN = regex.compile(
-    "(?:café|cafés|résumé|resumé|naïve|fiancée?|cliché|crème|brûlée|piñata|jalapeño|déjà|façade|entrée|sauté|sautéed"
-    "|soufflé|crêpe|purée|décor|protégé|matinée|soirée|touché|voilà|pâté|rosé|papier|mâché|éclair|açaí|über)s?"
-)
-_LATIN = regex.compile(r"[\p{Latin}\p{M}'’]+")
+# %% ../../nbs/6_appendix/08_language.ipynb #f2c4de97
 _LETTER = regex.compile(r"(?!\p{ASCII})\p{L}")
+_MARGIN = 18.5  # twice the most by which English loses in any ending of roc_val.csv
 
 
-def _evidence(text: str) -> list[str]:
-    """The different words of a text's start that say something about its language."""
-    found = dict.fromkeys(_WORD.findall(regex.sub("à la (?:mode|carte)", "", spaced(text[:2000]))))
-    names = {word for word in found if word[0].isupper() and _LETTER.search(word) and _LATIN.fullmatch(word)}
-    kept = [word for word in found if word[0].isalpha() and not _LOAN.fullmatch(word.lower())]
-    return kept if text.isupper() and len(names) > 1 else [word for word in kept if word not in names]
-
-# %% ../../nbs/6_appendix/08_language.ipynb #a57ee105
 @lru_cache(maxsize=2**16)
 def is_foreign(text: str) -> bool:
-    """Whether one text is plainly not English."""
-    found = _evidence(text)
-    if 2 * sum(bool(_LETTER.search(word)) for word in found) > len(found):
+    """Whether one text is plainly not English, going by the different words at its start."""
+    start = unicodedata.normalize("NFKD", " ".join(dict.fromkeys(text[:2000].split())))
+    if len(_LETTER.findall(start)) > len(regex.findall("[A-Za-z]", start)):
         return True
-    if len(found) < 3:
-        return False
-    scores = dict(py3langid.rank(" ".join(found)))
+    scores = dict(py3langid.rank(start.encode("ascii", "ignore").decode()))
     del scores["zxx"]  # "not a language"
-    common = sum(bool(_COMMON.fullmatch(word.lower())) for word in found)
-    return bool(max(scores.values()) - scores["en"] > 18 + 10 * common)
+    return bool(max(scores.values()) - scores["en"] > _MARGIN)
 
 
 def not_english(texts: Iterable[str], share: float = 0.25) -> bool:
@@ -192,39 +171,14 @@ def wordnet() -> tuple[Any, str]:
     notice("WordNet is not installed and cannot be downloaded, so METEOR matches no synonyms; its signature says so")
     return _NoSynonyms(), "no-synonyms"
 
-# %% ../../nbs/6_appendix/08_language.ipynb #09743e5d
-class _Vader(SentimentIntensityAnalyzer):
-    def sentiment_valence(self, valence: float, text: Any, item: str, i: int, sentiments: list[float]) -> list[float]:
-        if item.lower() not in self.lexicon:
-            sentiments.append(valence)
-            return sentiments
-        start = max(0, i - 3)
-        near = SimpleNamespace(
-            words_and_emoticons=text.words_and_emoticons[start : i + 3], is_cap_diff=text.is_cap_diff
-        )
-        return super().sentiment_valence(valence, near, item, i - start, sentiments)
-
-    @staticmethod
-    def _but_check(words: list[str], sentiments: list[float]) -> list[float]:
-        """Halve feelings before "but" and raise those after. Like VADER, change the first that has the same value."""
-        lowered, places = [word.lower() for word in words], defaultdict[float, list[int]](list)
-        if "but" in lowered:
-            but = lowered.index("but")
-            for place, value in enumerate(sentiments):
-                heappush(places[value], place)
-                first = heappop(places[value])
-                sentiments[first] *= 0.5 if first < but else 1.5 if first > but else 1
-                heappush(places[sentiments[first]], first)
-        return sentiments
-
 # %% ../../nbs/6_appendix/08_language.ipynb #28703f49
-_vader = cache(_Vader)
+_vader = cache(SentimentIntensityAnalyzer)
 
 
 @lru_cache(maxsize=2**18)  # room for every context of ROCStories and a negative of each
 def polarity(text: str) -> int:
     """VADER's verdict with its usual threshold: -1, 0 (neutral) or 1."""
-    compound = _vader().polarity_scores(text)["compound"]
+    compound = _vader().polarity_scores(text[-10_000:])["compound"]
     return (compound >= 0.05) - (compound <= -0.05)
 
 # %% ../../nbs/6_appendix/08_language.ipynb #5d8b7b4a

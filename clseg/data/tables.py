@@ -13,6 +13,7 @@ import io
 import json
 import re
 import unicodedata
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -152,7 +153,8 @@ def _under_header(path: str, grid: Grid, is_header: HeaderTest, wanted: str, eve
 def _cells(path: Path, text: str, delimiter: str, **options: Any) -> Iterator[tuple[int, list[Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), 10 * MAX_STORY_CHARACTERS))
     options = {"strict": True, "skipinitialspace": True} | options
-    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options), 1
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options)
+    line = 1
     try:
         for cells in reader:
             yield line, cells
@@ -161,7 +163,7 @@ def _cells(path: Path, text: str, delimiter: str, **options: Any) -> Iterator[tu
         raise InputError(f"{path}, line {line}: cannot be read as a table ({error}); check its quotes") from None
 
 
-def find_delimiter(path: Path, text: str, is_header: HeaderTest) -> str | None:
+def find_delimiter(text: str, is_header: HeaderTest) -> str | None:
     """The separator under which one of the first lines is a header, if there is one."""
     for line in filter(None, re.split(r"[\r\n]+", text[:100_000])[:40]):
         for delimiter in sorted(",\t;|", key=lambda delimiter: -line.count(delimiter))[:2]:
@@ -172,7 +174,7 @@ def find_delimiter(path: Path, text: str, is_header: HeaderTest) -> str | None:
 # %% ../../nbs/6_appendix/02_tables.ipynb #c107eb47
 def _delimited(path: Path, is_header: HeaderTest) -> Grid:
     text = read_text(path).rstrip("\x1a")
-    delimiter = find_delimiter(path, text, is_header) or max(",\t;", key=text[:2000].count)
+    delimiter = find_delimiter(text, is_header) or max(",\t;", key=text[:2000].count)
     try:
         return list(_cells(path, text, delimiter))
     except InputError:
@@ -180,11 +182,54 @@ def _delimited(path: Path, is_header: HeaderTest) -> Grid:
             raise
         return list(_cells(path, text, delimiter, quoting=csv.QUOTE_NONE))  # most TSV files do not quote
 
+# %% ../../nbs/6_appendix/02_tables.ipynb #5308010a
+def _cell_value(cell: Any, is_formula: bool, never_calculated: bool) -> Any:
+    from openpyxl.utils.escape import unescape
+
+    unsaved = (cell.value is None and cell.data_type != "str") or (never_calculated and cell.value == 0)
+    if is_formula and unsaved:
+        return Unreadable("is a formula with no saved value; open the workbook in a spreadsheet and save it")
+    if cell.data_type == "e":
+        return Unreadable(f"holds the spreadsheet error {cell.value}")
+    return unescape(cell.value) if isinstance(cell.value, str) else cell.value
+
+
+def _sheet_grid(saved: Any, written: Any, never_calculated: bool) -> Grid:
+    saved.reset_dimensions()
+    written.reset_dimensions()
+    rows: dict[int, dict[int, Any]] = {}
+    for cells, formulas in zip(filter(None, saved.rows), filter(None, written.rows), strict=True):
+        for cell, formula in zip(cells, formulas, strict=True):
+            if formula.value is not None:
+                value = _cell_value(cell, formula.data_type == "f", never_calculated)
+                if clean(value):
+                    rows.setdefault(cell.row, {})[cell.column] = value
+    columns = sorted({column for cells in rows.values() for column in cells})
+    if len(rows) * len(columns) > 10**6 + 100 * sum(map(len, rows.values())):
+        raise ValueError(f"the cells of the sheet {saved.title} are too scattered to be a table")
+    return [(line, [cells.get(column) for column in columns]) for line, cells in rows.items()]
+
+
+def _read_workbook(path: Path) -> tuple[dict[str, Grid], set[str]]:
+    """Each sheet's grid by title, and the titles of the hidden sheets."""
+    from openpyxl import load_workbook  # slow to import
+
+    try:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
+            # A program that cannot calculate saves 0 for every formula, and asks for a calculation on opening.
+            stale = "xl/workbook.xml" in archive.namelist() and b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+            saved = load_workbook(file, read_only=True, keep_links=False, data_only=True)
+            written = load_workbook(file, read_only=True, keep_links=False)
+            grids = {sheet.title: _sheet_grid(sheet, written[sheet.title], stale) for sheet in saved.worksheets}
+    except Exception as error:  # a damaged workbook fails in zipfile, zlib, the XML parser or openpyxl
+        raise InputError(f"{path}: not an xlsx workbook that can be read ({clean(error)[:200]})") from None
+    return grids, {sheet.title for sheet in saved.worksheets if sheet.sheet_state != "visible"}
+
 # %% ../../nbs/6_appendix/02_tables.ipynb #3383ae67
 def _spreadsheet(path: Path, is_header: HeaderTest, wanted: str) -> Grid:
-    from clseg.data.workbooks import read_workbook  # openpyxl is slow to import
-
-    grids, hidden = read_workbook(path)
+    grids, hidden = _read_workbook(path)
     tables = [t for t, grid in grids.items() if any(is_header([plain_name(c) for c in row]) for _, row in grid[:20])]
     shown = [title for title in tables if title not in hidden]
     if len(shown) > 1:
@@ -243,7 +288,11 @@ def _unwrapped(whole: dict[str, Any], is_header: HeaderTest) -> list[Any] | None
 # %% ../../nbs/6_appendix/02_tables.ipynb #517c8f61
 def _json(path: Path, is_header: HeaderTest) -> list[Row]:
     """One JSON value or many in a row, which covers JSON Lines. Numbers stay as they were written."""
-    text, values, at, line, counted = read_text(path), [], 0, 1, 0
+    text = read_text(path)
+    values = []
+    at = 0  # where the last value ended
+    counted = 0  # how far the lines are counted
+    line = 1
 
     def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(dict(pairs)) < len(pairs):
@@ -254,7 +303,8 @@ def _json(path: Path, is_header: HeaderTest) -> list[Row]:
         parse_float=str, parse_int=str, parse_constant=lambda _: None, object_pairs_hook=no_repeats
     )
     while start := re.compile(r"[^\s\ufeff\x1a]").search(text, at):
-        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        line += text.count("\n", counted, start.start())
+        counted = start.start()
         try:
             value, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
@@ -263,7 +313,10 @@ def _json(path: Path, is_header: HeaderTest) -> list[Row]:
             raise InputError(f"{path}, line {line}: the JSON is nested too deeply") from None
         values.append((line, value))
     whole = values[0][1] if len(values) == 1 else None
-    whole = _unwrapped(whole, is_header) if isinstance(whole, dict) else None if is_chat(whole) else whole
+    if isinstance(whole, dict):
+        whole = _unwrapped(whole, is_header)
+    elif is_chat(whole):
+        whole = None
     if isinstance(whole, list) and (path.suffix.lower() == ".json" or all(type(item) is dict for item in whole)):
         return [as_row(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
     return [as_row(f"{path}, line {number}", value) for number, value in values]

@@ -8,8 +8,7 @@ __all__ = ['Rouges', 'ROUGES', 'RECIPES', 'meteor', 'common_subsequence', 'stand
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #3c15f80e
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import version
@@ -40,6 +39,7 @@ from clseg.data.language import (
     spaced,
     wordnet,
 )
+from ..data.references import with_references
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #b3221bd9
 _remember = lru_cache(maxsize=2**16)
@@ -53,7 +53,8 @@ def _synonyms(reader: Any, word: str) -> dict[str, Any]:
 
 def meteor(ending: str, references: Sequence[str], split: Callable[[str], list[str]]) -> float:
     """NLTK's METEOR against the reference that suits the ending best."""
-    reader, theirs = wordnet()[0], [split(text) for text in references]
+    reader, _ = wordnet()
+    theirs = [split(text) for text in references]
     wanted = {form for words in theirs for word in map(str.lower, words) for form in (word, _STEMMER.stem(word))}
 
     def synsets(word: str) -> list[Any]:  # only the synonyms that could match
@@ -65,20 +66,29 @@ def meteor(ending: str, references: Sequence[str], split: Callable[[str], list[s
 # %% ../../nbs/6_appendix/09_overlap.ipynb #f1dcb6a5
 def common_subsequence(first: Sequence[str], second: Sequence[str]) -> list[str]:
     """A longest common subsequence. Of several, it is the one that the `rouge` package picks."""
-    shared, ones, places = set(first) & set(second), (1 << len(second)) - 1, dict[str, int]()
+    shared = set(first) & set(second)
+    ones = (1 << len(second)) - 1
+    places: dict[str, int] = {}  # a bit for each place in `second`
     for place, word in enumerate(second):
         if word in shared:
             places[word] = places.get(word, 0) | 1 << place
 
     def rows(row: int, block: Sequence[str]) -> list[int]:
         """The row after each word. A bit is 0 where the row rises."""
-        return [row := ((row + (hit := row & places.get(word, 0))) | (row - hit)) & ones for word in block]
+        after = []
+        for word in block:
+            hits = row & places.get(word, 0)
+            row = ((row + hits) | (row - hits)) & ones
+            after.append(row)
+        return after
 
-    size, starts = isqrt(len(first)) + 64, [ones]
+    size = isqrt(len(first)) + 64
+    starts = [ones]
     blocks = [first[start : start + size] for start in range(0, len(first), size)]
     for block in blocks[:-1]:
         starts.append(rows(starts[-1], block)[-1])
-    found, column = [], len(second)
+    found = []
+    column = len(second)
     for start, block in zip(starts[::-1], blocks[::-1], strict=False):
         for word, row in zip(block[::-1], rows(start, block)[::-1], strict=True):
             column = ((places.get(word, 0) | ~row) & ((1 << column) - 1)).bit_length()
@@ -111,7 +121,8 @@ def _stems(text: str, any_script: bool) -> list[str]:
 
 def _standard_rouges(ending: list[str], reference: list[str]) -> Rouges:
     common = len(common_subsequence(reference, ending))
-    precision, recall = common / max(1, len(ending)), common / max(1, len(reference))
+    precision = common / max(1, len(ending))
+    recall = common / max(1, len(reference))
     return _ROUGE_N.score(reference, ending) | {"rougeL": (precision, recall, fmeasure(precision, recall))}
 
 
@@ -133,7 +144,7 @@ def standard_corpus(endings: Sequence[str], references: Sequence[Sequence[str]])
         for name, n in {"bleu": 4, "bleu1": 1, "bleu2": 2}.items()
     }
 
-# %% ../../nbs/6_appendix/09_overlap.ipynb #1414afbf
+# %% ../../nbs/6_appendix/09_overlap.ipynb #822df815
 _ROUGE_SETS = rouge.Rouge(["rouge-1", "rouge-2"])
 
 
@@ -142,17 +153,22 @@ def _sentences(text: str) -> list[tuple[str, ...]]:
 
 
 def _union_rouge_l(ending: str, reference: str) -> tuple[float, float, float]:
-    ours, theirs = _sentences(ending), _sentences(reference)
-    our_words, their_words, union = set[str]().union(*ours), set[str]().union(*theirs), set[str]()
+    ours = _sentences(ending)
+    theirs = _sentences(reference)
+    our_words = set[str]().union(*ours)
+    their_words = set[str]().union(*theirs)
+    union: set[str] = set()
     for sentence in theirs:
         missing = our_words.intersection(sentence) - union
         for other in ours:
             if not missing:
                 break
             if not missing.isdisjoint(other):  # no other sentence can add to the union
-                union.update(common := common_subsequence(sentence, other))
+                common = common_subsequence(sentence, other)
+                union.update(common)
                 missing.difference_update(common)
-    precision, recall = len(union) / len(our_words), len(union) / len(their_words)
+    precision = len(union) / len(our_words)
+    recall = len(union) / len(their_words)
     return precision, recall, 2.0 * (precision * recall / (precision + recall + 1e-8))
 
 
@@ -166,7 +182,8 @@ def _openmeva_rouges(ending: str, reference: str) -> Rouges:
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #675bc35f
 _SMOOTHING = SmoothingFunction().method1
-_english_tokens, _any_tokens = WordPunctTokenizer().tokenize, regex.compile(r"\w+|[^\w\s]+").findall
+_english_tokens = WordPunctTokenizer().tokenize
+_any_tokens = regex.compile(r"\w+|[^\w\s]+").findall
 
 
 def openmeva_pair(ending: str, *references: str, any_script: bool = False) -> dict[str, float]:
@@ -202,52 +219,24 @@ def signature(recipe: str) -> str:
     """Everything that a score depends on besides the text. Compare scores only if their signatures agree."""
     return "|".join([recipe, *(f"{name}-{version(name)}" for name in RECIPES[recipe].packages), wordnet()[1]])
 
-# %% ../../nbs/6_appendix/09_overlap.ipynb #cde03352
-def _listed(values: Any, name: str) -> list[Any]:
-    # A set has no order, and a mapping or a DataFrame would give its keys.
-    if not (isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")):
-        with suppress(TypeError):
-            return list(values)
-    kind = "a single string" if isinstance(values, str) else type(values).__name__
-    raise InputError(f"{name} must be a list of texts, not {kind}")
-
-
-def _texts(values: Any, name: str) -> list[str]:
-    values = _listed(values, name)
-    for index, value in enumerate(values):
-        if not isinstance(value, str):
-            raise InputError(f"{name}[{index}] must be a text, not {type(value).__name__} ({value!r:.40})")
-    return list(map(str, values))
-
-
-def _checked(endings: Any, references: Any) -> tuple[list[str], list[list[str]]]:
-    """The endings, and a list of references for each."""
-    endings, references = _texts(endings, "endings"), _listed(references, "references")
-    if len(endings) != len(references) or not endings:
-        raise InputError(f"cannot score {len(endings)} endings against {len(references)} references")
-    groups = [_texts([r] if isinstance(r, str) else r, f"references[{n}]") for n, r in enumerate(references)]
-    if [] in groups:
-        raise InputError(f"references[{groups.index([])}] is empty, but every ending needs a reference")
-    return endings, groups
-
 # %% ../../nbs/6_appendix/09_overlap.ipynb #5e04d78d
 def _pair(recipe: str, ending: str, references: list[str], any_script: bool) -> dict[str, float]:
     return RECIPES[recipe].pair(ending, *references, any_script=any_script)
 
 
-def score_each(
-    endings: Iterable[str], references: Iterable[str | Iterable[str]], recipe: str
-) -> tuple[dict[str, Any], dict[str, list[float]]]:
+def score_each(endings: Any, references: Any, recipe: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """The overall scores, and each story's own for significance tests."""
     if not isinstance(recipe, str) or recipe not in RECIPES:
         raise InputError(f"unknown recipe '{recipe}'; choose from {', '.join(RECIPES)}")
-    texts, groups = _checked(endings, references)
+    texts, groups = with_references(endings, references)
     given = [text for group in groups for text in group]
-    foreign, calls = not "".join(texts + given).isascii() and not_english(given), []
+    foreign = not "".join(texts + given).isascii() and not_english(given)
+    calls = []
     for index, (ending, group) in enumerate(zip(texts, groups, strict=True)):
         any_script = not "".join([ending, *group]).isascii() and (foreign or any(map(beyond_english, group)))
         if any_script:
-            texts[index], *groups[index] = map(spaced, [ending, *group])
+            texts[index] = spaced(ending)
+            groups[index] = [spaced(text) for text in group]
         calls.append((recipe, texts[index], groups[index], any_script))
     rows = on_every_core(_pair, calls, at_least=2000)
     each = {name: [100.0 * row[name] for row in rows] for name in rows[0]}
@@ -256,12 +245,13 @@ def score_each(
     return {**overall, "n": len(rows), "signature": signature(recipe) + mark}, each
 
 
-def score(
-    endings: Iterable[str], references: Iterable[str | Iterable[str]], recipe: str = "standard"
-) -> dict[str, Any]:
-    """BLEU, ROUGE-1/2/L and METEOR on the 0–100 scale, with the count `n` and the recipe's `signature`."""
-    texts, groups = _checked(endings, references)
+def score(endings: Any, references: Any, recipe: str = "standard") -> dict[str, Any]:
+    """BLEU, ROUGE-1/2/L and METEOR on the 0–100 scale, the counts `n` and `empty`, and the recipe's `signature`.
+
+    `references` are texts, lists of texts, or stories. Lists are matched by position, and anything with a key by it.
+    """
+    texts, groups = with_references(endings, references)
     overall, _ = score_each(texts, groups, recipe)
     if not_english(text for group in groups for text in group) or not_english(texts, share=0.75):
         warnings.warn(english_only(RECIPES[recipe].english), stacklevel=2)
-    return overall
+    return overall | {"empty": sum(not text.strip() for text in texts)}

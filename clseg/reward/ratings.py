@@ -41,7 +41,8 @@ WRITERS += ["smollm2-360m-tuned-sampled", "smollm2-1.7b-instruct-sampled", "smol
 
 def read_labels(stories: Sequence[Story]) -> list[Rated]:
     """The shipped labels, given ROCStories' training stories."""
-    path, by_id = shipped("data/labels/endings.jsonl"), {story.id: story for story in stories}
+    path = shipped("data/labels/endings.jsonl")
+    by_id = {story.id: story for story in stories}
     rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     if absent := {row["id"] for row in rows} - by_id.keys():
         raise InputError(f"the labels are for stories of roc_train.csv, and {len(absent)} of those are not among these")
@@ -51,7 +52,8 @@ def read_labels(stories: Sequence[Story]) -> list[Rated]:
         if "ending" in row:
             return row["ending"]
         source = by_id[row["source"].get("story", row["id"])]
-        sentence, names = (*source.context, source.ending)[row["source"]["sentence"] - 1], row["source"].get("replace")
+        sentence = (*source.context, source.ending)[row["source"]["sentence"] - 1]
+        names = row["source"].get("replace")
         return re.sub(rf"\b{names[0]}\b", names[1], sentence) if names else sentence
 
     return [Rated(by_id[row["id"]], text(row), row["label"], tuple(row["writers"]), row["part"]) for row in rows]
@@ -102,16 +104,16 @@ def _restored(text: str) -> list[str]:
 
 def _whole(text: str, rating: float, reference: str = "") -> Rated:
     *context, ending = _restored(text)
-    return Rated(
-        Story(digest(text)[:12], tuple(context), _restored(reference)[-1] if reference else ""), ending, rating
-    )
+    gold = _restored(reference)[-1] if reference else ""
+    return Rated(Story(digest(text)[:12], tuple(context), gold), ending, rating)
 
 
 def _pasta(path: Path) -> list[Rated]:
-    rows = [row.values for row in read_columns(path, "context", "ending", "original_ending", "logical_votes")]
-    stories = [Story(str(n), tuple(split_sentences(r["context"])), r["original_ending"]) for n, r in enumerate(rows)]
-    votes = [fmean(map(int, row["logical_votes"])) for row in rows]
-    return [*map(Rated, stories, [row["ending"] for row in rows], votes)]
+    rated = []
+    for number, (_, row) in enumerate(read_columns(path, "context", "ending", "original_ending", "logical_votes")):
+        story = Story(str(number), tuple(split_sentences(row["context"])), row["original_ending"])
+        rated.append(Rated(story, row["ending"], fmean(map(int, row["logical_votes"]))))
+    return rated
 
 
 def _union(path: Path) -> list[Rated]:
