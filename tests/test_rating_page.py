@@ -6,10 +6,13 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from clseg.report.rating_page import SCALES, rating_page
+from clseg.report.study import SCALES, rating_page
+
+pytestmark = pytest.mark.slow
 
 LABELS = {"format": "1", "study": "study0", "rater": "rater1"}
 ROWS = [LABELS | {"item": f"item{n}", "context": "Once.", "ending": f"End {n}."} for n in (1, 2, 3)]
+KEYS = {">": "Enter", "}": "ArrowRight", "<": "ArrowLeft", "^": "ArrowUp", "v": "ArrowDown", "t": "Tab"}
 VERSION1 = "clseg/1/study0/rater1"
 DEAF = "addEventListener('storage', event => event.stopImmediatePropagation())"
 BLOCKED = "Object.defineProperty(window, 'localStorage', {get() { throw new Error('denied'); }})"
@@ -29,16 +32,14 @@ def tab(browser, tmp_path):
         page.goto(path.as_uri())
         return page
 
-    with browser.new_context(offline=True) as context:
+    with browser.new_context(offline=True, has_touch=True) as context:
         yield opened
     assert not errors
 
 
 def press(page, keys):
     for key in keys:
-        page.keyboard.press(
-            {">": "Enter", "<": "ArrowLeft", "^": "ArrowUp", "v": "ArrowDown", "t": "Tab"}.get(key, key)
-        )
+        page.keyboard.press(KEYS.get(key, key))
 
 
 def exported(page):
@@ -86,13 +87,15 @@ def test_reopening_goes_on_at_the_first_gap(tab):
     [
         ("33333ttt>11", ["33333", "11---", "-----"]),
         ("ttt33333>11111>22", ["33333", "11111", "22---"]),
-        (">>33333>01230c", ["-----", "-----", "33333"]),
-        (">>33>00", ["-----", "-----", "33---"]),
-        (">>33333>^^0", ["-----", "-----", "33330"]),
+        ("}}33333>01230c", ["-----", "-----", "33333"]),
+        ("}}33}00", ["-----", "-----", "33---"]),
+        ("}}33333>^^0", ["-----", "-----", "33330"]),
         ("33333c><00000n", ["33333c", "-----", "-----"]),
         ("33333c><^^00", ["33303c", "-----", "-----"]),
         ("33333cr>33333c<va", ["33333a", "33333c", "-----"]),
         ("vv1111122", ["11111", "-----", "-----"]),
+        ("33>>333>1", ["33333", "1----", "-----"]),
+        ("v3333>2>", ["23333", "-----", "-----"]),
         ("c01230", ["01230c", "-----", "-----"]),
     ],
 )
@@ -112,9 +115,13 @@ def test_a_click_or_the_space_bar_replaces_an_answer(tab):
 
 def test_a_held_key_counts_once(tab):
     page = tab()
-    for key in ["2"] * 6 + ["Enter"] * 6:
-        page.keyboard.down(key)
-    assert "Ending 2 of 3" in page.inner_text("#progress") and exported(page) == ["2----", "-----", "-----"]
+    press(page, "}11111<")
+    for _ in range(6):
+        page.keyboard.down("2")
+    press(page, "0000")
+    for _ in range(6):
+        page.keyboard.down("Enter")
+    assert "Ending 2 of 3" in page.inner_text("#progress") and exported(page) == ["20000", "11111", "-----"]
 
 
 def test_version_1_progress_opens_whole_and_is_left_alone(tab):
@@ -186,3 +193,38 @@ def test_an_unfinished_export_is_questioned_and_the_end_is_announced(tab):
     with page.expect_download():
         press(page, "e")
     assert len(asked) == len(downloads) == 1 and asked[0].startswith("2 of 3 endings are not fully rated")
+
+
+@pytest.mark.parametrize("height", [560, 664, 844])
+def test_a_double_tap_counts_once_and_changes_no_rating(tab, height):
+    page = tab()
+    page.set_viewport_size({"width": 390, "height": height})
+    press(page, "11111>11111>11111<")
+    page.evaluate("document.getElementById('instructions').open = true")
+    for name, shown in ("Start", "End 2."), ("Next", "End 3."), ("Back", "End 2."), ("Back", "End 1."):
+        button = page.locator(f"button:text-is('{name}')")
+        page.evaluate("scrollTo(0, document.body.scrollHeight)")
+        button.scroll_into_view_if_needed()
+        box = button.bounding_box()
+        for _ in range(2):
+            page.touchscreen.tap(box["x"] + 22, box["y"] + 22)
+        page.wait_for_timeout(550)
+        assert page.inner_text("#ending") == shown
+    page.tap("[data-field=order][value='3']")
+    assert exported(page) == ["11311", "11111", "11111"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.parametrize("width, height", [(390, 400), (900, 300)])
+def test_in_a_short_window_the_view_follows_the_cursor(tab, width, height):
+    page = tab()
+    page.set_viewport_size({"width": width, "height": height})
+    for key in "33>333^^^^^>1":
+        press(page, key)
+        if key == ">" and "End 2." in page.inner_text("#ending"):
+            expect(page.locator("#context")).to_be_in_viewport(ratio=0.99)
+            continue
+        line, ending, bar = (page.locator(name).bounding_box() for name in (".current", "#ending", "#bar"))
+        assert ending["y"] >= 0
+        assert line["y"] >= ending["y"] + ending["height"] - 1
+        assert line["y"] + line["height"] <= bar["y"] + 1 <= height

@@ -8,8 +8,7 @@ import pytest
 
 import clseg
 from clseg.cli import main
-from clseg.report.rating_page import SCALES
-from clseg.report.study import agreement, make_study, score_study
+from clseg.report.study import SCALES, agreement, make_study, score_study
 
 HOSTILE = '=1+1 </script><img src=x onerror="document.title=1"> & "so"'
 STORIES = [clseg.Story(name, (f"Story {name}.",), "Gold.") for name in "ab"]
@@ -99,6 +98,7 @@ def test_each_unfinished_sheet_gets_one_line(tmp_path, stories, capsys):
     assert "rater2.csv" in second and "rater3 is missing 60 items" in third
 
 
+@pytest.mark.slow
 def test_the_page_in_a_real_browser(tmp_path, browser):
     key = make_study(STORIES, ENDINGS, tmp_path, count=2, raters=1)
     with browser.new_page(offline=True) as page:
