@@ -9,8 +9,9 @@ from playwright.sync_api import expect
 
 import clseg
 from clseg.cli import main
-from clseg.report.exhibits import differences, on_rocstories, tables
+from clseg.report.figures import differences
 from clseg.report.page import report_page
+from clseg.report.tables import on_rocstories, tables
 
 STORED = ROOT / "tests" / "format1" / "run"
 TEST = clseg.read_stories(SAMPLE / "roc_test.csv")
