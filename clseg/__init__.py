@@ -25,7 +25,7 @@ _PUBLIC = {
     "preference_rows": "data.readers",
     "load_model": "engine.models",
     "Scores": "engine.scoring",
-    "generate": "engine.decoding",
+    "generate": "method.generators",
     "Negative": "method.negatives",
     "sample_negatives": "method.systems",
     "scl_loss": "method.scl",
@@ -34,7 +34,7 @@ _PUBLIC = {
     "score": "evaluation.overlap",
     "Run": "report.runs",
     "run": "launch",
-    "judge": "reward.judge",
+    "judge": "reward.rewards",
     "compare": "comparing",
     "end": "method.writer",
 }

@@ -74,7 +74,10 @@ class Panel:
             for story, ending in [*asked, *self._others(stories)]:
                 if (story.prompt, ending) not in self._known:
                     by_context.setdefault(story.prompt, []).append((story, ending))
-            groups, judge = list(by_context.values()), Judge.load(self.settings.judge_model)
+            groups, judge = (
+                list(by_context.values()),
+                Judge.load(self.settings.judge_model, self.settings.bf16).opinions,
+            )
             size = max(32, len(groups) // 32)
             for start in progress(range(0, len(groups), size), "judging", "shards"):
                 shard = [pair for group in groups[start : start + size] for pair in group]

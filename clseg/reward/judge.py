@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['SIZES', 'Head', 'Card', 'folder_of', 'read_card', 'identity', 'save_judge', 'load_head', 'Opinion', 'opinions',
-           'gathered', 'texts_of', 'Reader', 'Judge', 'loaded', 'judge']
+           'Judge']
 
-# %% ../../nbs/2_beyond/07_judge.ipynb #ef90c921
+# %% ../../nbs/2_beyond/07_judge.ipynb #f416fac3
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,17 +20,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn.functional import dropout, gelu
 
-from ..basics import FORMAT, InputError, atomic, digest, progress, read_versioned, shipped, write_json
+from ..basics import FORMAT, InputError, atomic, digest, read_versioned, shipped, write_json
 from ..data.corpora import downloads
-from ..data.language import warn_if_not_english
-from ..data.readers import as_stories, checked_endings
-from ..data.story import Story, fingerprint
-from ..engine.loading import NotFetched, ask_hub, at_revision, revision
-from ..engine.models import Model
-from ..engine.packing import encode
-from ..engine.scoring import reach
-from ..engine.states import ending_states, load_lower_layers
-from ..engine.tokens import Tokenizer
+from ..data.story import Story
+from ..engine.loading import NotFetched, ask_hub, pinned
+from ..engine.models import load_causal
+from ..engine.states import StateCache
 
 # %% ../../nbs/2_beyond/07_judge.ipynb #e2b71977
 class Head(torch.nn.Module):
@@ -44,7 +39,8 @@ class Head(torch.nn.Module):
         self.shape = layers, width
         self.register_buffer("centre", torch.zeros(self.shape))
         self.register_buffer("spread", torch.ones(self.shape))
-        self.each, self.last = torch.nn.Linear(layers * width, hidden), torch.nn.Linear(layers * width, hidden)
+        self.each = torch.nn.Linear(layers * width, hidden)
+        self.last = torch.nn.Linear(layers * width, hidden)
         self.out = torch.nn.Linear(3 * hidden, 3)
 
     @classmethod
@@ -69,7 +65,7 @@ class Head(torch.nn.Module):
         """The same for any number of endings, without gradients."""
         return torch.cat([torch.empty(0, 3), *(self(states[at : at + 256]) for at in range(0, len(states), 256))])
 
-# %% ../../nbs/2_beyond/07_judge.ipynb #52959c7c
+# %% ../../nbs/2_beyond/07_judge.ipynb #c2d935d0
 SIZES = ("large", "small")
 
 
@@ -83,11 +79,7 @@ class Card:
 
     def files(self, weights: bool = True) -> Path:
         """The model's folder on this machine, downloaded if need be. Without `weights`, only its configuration."""
-        if not Path(self.model).is_dir():
-            return at_revision(self.model, self.revision, weights)
-        if weights and revision(self.model) != self.revision:
-            raise InputError(f"the model '{self.model}' has changed since this judge's head was fitted to it")
-        return Path(self.model)
+        return pinned(self.model, self.revision, weights)
 
     def can_be_had(self) -> None:
         """Raise `NotFetched` unless the weights are on this machine or the hub answers. They are not downloaded."""
@@ -96,6 +88,18 @@ class Card:
                 self.files()
         except NotFetched:
             ask_hub(self.model, self.revision)
+
+    def within(self, other: "Card | None") -> bool:
+        """Whether all of these layers are among the other card's, of the same model."""
+        if other is None or (self.model, self.revision) != (other.model, other.revision):
+            return False
+        return set(self.layers) <= set(other.layers)
+
+    def states(self, bf16: bool = False, cache_dir: Path | None = None) -> StateCache:
+        """The model's hidden states at these layers. With a `cache_dir`, they are kept on disk."""
+        key = digest(FORMAT, self, "bfloat16" if bf16 else "float32")[:16]
+        folder = cache_dir.expanduser() / "states" / key if cache_dir else None
+        return StateCache(partial(load_causal, self.model, self.revision, max(self.layers)), self.layers, bf16, folder)
 
 
 def folder_of(name: str | Path) -> Path:
@@ -136,7 +140,7 @@ def load_head(name: str | Path) -> Head:
     except (SafetensorError, KeyError, RuntimeError, ValueError):
         raise InputError(f"{path}: damaged, or not the head of a judge") from None
 
-# %% ../../nbs/2_beyond/07_judge.ipynb #bd3a7279
+# %% ../../nbs/2_beyond/07_judge.ipynb #408447fd
 class Opinion(NamedTuple):
     """An ending's fit, and the chances that it is good and that it is wrong, each from 0 to 100."""
 
@@ -151,86 +155,29 @@ def opinions(head: Head, states: Sequence[Tensor]) -> list[Opinion]:
     return [Opinion(min(100.0, good + weak / 2), good, wrong) for wrong, weak, good in chances.tolist()]
 
 
-def gathered(stories: Sequence[Story], endings: Sequence[str]) -> list[Story]:
-    """One story for each different context, with all of its different endings as gold ending and negatives."""
-    found: dict[str, tuple[Story, dict[str, None]]] = {}
-    for story, ending in zip(stories, endings, strict=True):
-        if fingerprint(ending):
-            found.setdefault(story.prompt, (story, {}))[1][ending.strip()] = None
-    return [
-        replace(story, ending=first, negatives={str(n): text for n, text in enumerate(others)})
-        for story, (first, *others) in found.values()
-    ]
-
-
-def texts_of(story: Story) -> list[str]:
-    """The gold ending, and then the negatives."""
-    return [story.ending, *story.negatives.values()]
-
-# %% ../../nbs/2_beyond/07_judge.ipynb #e51acbbb
-@dataclass(frozen=True)
-class Reader:
-    """A card's model, loaded as far up as it is read."""
-
-    card: Card
-    model: Model
-    tokenizer: Tokenizer
-
-    @classmethod
-    def of(cls, card: Card) -> "Reader":
-        """Load the model."""
-        return cls(card, *load_lower_layers(card.files(), max(card.layers)))
-
-    def __call__(self, stories: Sequence[Story]) -> list[Tensor]:
-        """The [tokens, layers, width] states of every ending of every story in turn."""
-        encoded = encode(self.tokenizer, stories, reach(self.model))
-        return [each for story in ending_states(self.model, encoded, self.card.layers) for each in story]
-
-
 @dataclass(frozen=True)
 class Judge:
-    """A function from stories and an ending for each to opinions."""
+    """A reward: the fit of each story's ending."""
 
-    reader: Reader
+    card: Card
     head: Head
+    states: StateCache
 
     @classmethod
-    def load(cls, name: str | Path = SIZES[0]) -> "Judge":
-        """The judge of this size, or in this folder."""
+    def load(cls, name: str | Path = "large", bf16: bool = False, cache_dir: Path | None = None) -> "Judge":
+        """The judge of this size, or in this folder. Its model is fetched now, and loaded when first needed."""
         head = load_head(name)
-        return cls(Reader.of(read_card(name)), head)
+        card = read_card(name)
+        card.files()
+        return cls(card, head, card.states(bf16, cache_dir))
 
-    def __call__(self, stories: Sequence[Story], endings: Sequence[str], name: str = "") -> list[Opinion]:
-        """With a `name`, it shows its progress."""
-        rows = gathered(stories, endings)
+    def opinions(self, stories: Sequence[Story], endings: Sequence[str], name: str = "") -> list[Opinion]:
+        """An opinion of each ending. With a `name`, it shows its progress."""
         found: dict[tuple[str, str], Opinion] = {}
-        size = 256 if self.reader.model.device.type == "cuda" else 32
-        for batch in progress([rows[start : start + size] for start in range(0, len(rows), size)], name, "batches"):
-            asked = [(story.prompt, text) for story in batch for text in texts_of(story)]
-            found.update(zip(asked, opinions(self.head, self.reader(batch)), strict=True))
-        pairs = zip(stories, endings, strict=True)
-        return [found.get((story.prompt, ending.strip()), Opinion(0.0, 0.0, 100.0)) for story, ending in pairs]
+        for batch in self.states.batches(stories, endings, name):
+            found.update(zip(batch, opinions(self.head, list(batch.values())), strict=True))
+        unread = Opinion(fit=0.0, good=0.0, wrong=100.0)
+        return [found.get((story.prompt, text.strip()), unread) for story, text in zip(stories, endings, strict=True)]
 
-# %% ../../nbs/2_beyond/07_judge.ipynb #e46505c6
-@lru_cache(maxsize=1)
-def _loaded(name: str | Path, version: str) -> Judge:
-    return Judge.load(name)
-
-
-def loaded(name: str | Path) -> Judge:
-    """A judge that stays loaded until another is asked for, or its files change."""
-    return _loaded(name, identity(name))
-
-
-def judge(stories: Sequence[Story], endings: Sequence[str] | None = None, model: str | Path = "large") -> list[float]:
-    """How well each ending fits its story, from 0 to 100. `endings` defaults to the stories' own.
-
-    `model` is `large`, `small`, or a folder from `clseg judge-train`. The last one used stays loaded.
-    """
-    stories = as_stories(stories)
-    texts = [story.ending for story in stories] if endings is None else checked_endings(stories, endings, "endings")
-    for story in stories if endings is None else []:
-        if not story.ending.strip():
-            raise InputError(f"story {story.id} has no ending to judge")
-    warn_if_not_english(stories)
-    return [opinion.fit for opinion in loaded(model)(stories, texts)]
+    def __call__(self, stories: Sequence[Story], endings: Sequence[str]) -> list[float]:
+        return [opinion.fit for opinion in self.opinions(stories, endings)]
