@@ -33,6 +33,7 @@ def with_requirements(names):
     return found
 
 
+@pytest.mark.slow
 def test_the_gpu_task_runs_with_four_packages_and_installs_nothing(tmp_path):
     present = with_requirements(["torch", "transformers", "accelerate", "pytest"]) | {"clseg"}
     owners = packages_distributions().items()

@@ -81,6 +81,7 @@ def test_an_encoder_loses_nothing_with_its_padding():
     torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @needs_bfloat16
 def test_gpt2s_large_logits_survive_bfloat16(distilgpt2, stories):
     seen, some = [], stories[:4]
@@ -112,10 +113,11 @@ def test_a_wide_model_resumes_exactly(stories, tmp_path, options):
     assert len(calls) == 4 and all(map(torch.equal, model.parameters(), resumed.parameters()))
 
 
-def test_other_processors_keep_float32(distilgpt2, monkeypatch):
+def test_other_processors_keep_float32(monkeypatch):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("gpt2", **SIZE))
     for instructions, expected in ({"avx512_f": True}, False), ({"amx_bf16": True}, True):
         monkeypatch.setattr(matmul, "_processor", instructions.copy)
-        assert has_bfloat16(distilgpt2[0]) == expected
+        assert has_bfloat16(model) == expected
 
 
 def test_a_run_in_float32_reuses_no_models_work_from_bfloat16(quick):

@@ -52,6 +52,7 @@ def test_packed_rows_give_the_oracles_loss_and_gradients(family, attention, batc
     assert_matches_oracle(model, batch[:6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_real_models_pack(name):
     model, tokenizer = clseg.load_model(name)
@@ -154,6 +155,7 @@ def test_each_story_averages_over_its_own_negatives(tiny):
     assert clseg.scl_loss(model, tokenizer, MIXED, alpha=500).item() == pytest.approx(sum(expected).item() / 3, 1e-5)
 
 
+@pytest.mark.slow
 def test_token_zero_and_end_of_text_are_learnt_and_padding_is_not(distilgpt2):
     model, tokenizer = distilgpt2
     scores = score_endings(model, encode(tokenizer, MIXED[:2], 1024))

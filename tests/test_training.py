@@ -1,16 +1,20 @@
 """The loop: splitting, resuming, LoRA, and the errors that stop it."""
 
 import copy
+import math
+import os
 from dataclasses import replace
 from itertools import pairwise
 
 import datasets
 import pandas as pd
+import peft
 import pytest
 import torch
 import transformers
 from conftest import breaking_objective
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import clseg
@@ -61,6 +65,63 @@ def test_a_broken_run_resumes_to_the_same_weights(tiny, paired, tmp_path, lora_r
             trained(tiny, stories, **options | changes)
 
 
+def interrupted(tiny, stories, **options):
+    """Train the model itself until a Ctrl-C in the third step, and return a function that makes the same call."""
+    options = {"batch_size": 4, "lr": 1e-3, "bf16": False, "checkpoint_seconds": 0} | options
+    breaking, _ = breaking_objective(at_call=3)
+
+    def again(model):
+        return clseg.train(model, tiny[1], stories, objective=breaking, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        again(tiny[0])
+    return again
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 8}, {"lora_rank": 8, "checkpoint_seconds": 300}], ids=str)
+def test_the_same_call_on_the_same_object_gives_an_unbroken_runs_weights(tiny, paired, tmp_path, options):
+    unbroken, log = trained(tiny, paired, **options)
+    again = interrupted(tiny, paired, checkpoint=tmp_path / "checkpoint", **options)
+    assert again(tiny[0]) == log
+    torch.testing.assert_close(tiny[0].state_dict(), unbroken.state_dict(), atol=0, rtol=0)
+
+
+def test_a_model_that_changed_before_its_first_checkpoint_is_refused(tiny, paired, tmp_path):
+    again = interrupted(tiny, paired, checkpoint=tmp_path / "checkpoint", checkpoint_seconds=300)
+    with pytest.raises(clseg.InputError, match="left no checkpoint; load it again"):
+        again(tiny[0])
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_checkpoint_is_refused_for_another_starting_model(tiny, paired, tmp_path, lora_rank):
+    other = copy.deepcopy(tiny[0])
+    other.transformer.wte.weight.data[7, 3] += 0.01
+    again = interrupted(tiny, paired, checkpoint=tmp_path / "checkpoint", lora_rank=lora_rank)
+    with pytest.raises(clseg.InputError, match="checkpoint: this checkpoint started from another model"):
+        again(other)
+
+
+def test_a_checkpoint_that_names_no_starting_model_resumes(tiny, paired, tmp_path, capsys):
+    fresh = copy.deepcopy(tiny[0])
+    _, log = trained(tiny, paired)
+    again = interrupted(tiny, paired, checkpoint=tmp_path / "checkpoint")
+    with safe_open(tmp_path / "checkpoint", "pt") as file:
+        metadata = {key: value for key, value in file.metadata().items() if key != "start"}
+    save_file(load_file(tmp_path / "checkpoint"), tmp_path / "older", metadata)
+    (tmp_path / "older").replace(tmp_path / "checkpoint")
+    assert again(fresh) == log and "from step 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("umask, mode", [(0o022, 0o644), (0o002, 0o664)])
+def test_a_checkpoint_has_the_umasks_mode(tiny, paired, tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        trained(tiny, paired[:1], checkpoint=tmp_path / "checkpoint", checkpoint_seconds=0)
+    finally:
+        os.umask(before)
+    assert (tmp_path / "checkpoint").stat().st_mode & 0o777 == mode
+
+
 def test_lora_leaves_a_plain_model_with_a_low_rank_change(tiny, paired, tmp_path, tiny_models):
     model, _ = trained(tiny, paired, lora_rank=2)
     model.save_pretrained(tmp_path)
@@ -104,7 +165,6 @@ def noisy_model(family, tokenizer):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-@pytest.mark.filterwarnings("ignore:.*plain path")
 @pytest.mark.parametrize("family", NOISY)
 def test_without_dropout_nothing_is_random_and_layers_are_still_recomputed(tiny, paired, family):
     model = noisy_model(family, tiny[1])
@@ -125,6 +185,17 @@ def test_without_dropout_nothing_is_random_and_layers_are_still_recomputed(tiny,
     assert loss == lean_loss == pytest.approx(-exact, abs=1e-5)
     assert lean_passes == 2 * passes > 0
     torch.testing.assert_close(lean, plain)
+
+
+@pytest.mark.parametrize("family", [*NOISY, "lora dropout"])
+def test_the_first_dpo_loss_is_log_two(tiny, paired, family):
+    if family in NOISY:
+        model = noisy_model(family, tiny[1])
+    else:
+        lora = peft.LoraConfig(lora_dropout=0.5, init_lora_weights=False, fan_in_fan_out=True)
+        model = peft.get_peft_model(tiny[0], lora)
+    _, log = trained((model, tiny[1]), paired[:4], objective="dpo", gradient_checkpointing=True)
+    assert sum(log[0].values()) == pytest.approx(math.log(2), abs=1e-5)
 
 
 def steps_taken(config):

@@ -11,19 +11,28 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import DistributedDataParallelKwargs, broadcast_object_list
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from ..basics import InputError, derive_seed, digest, notice, progress
-from .checkpoints import Log, Weights, load_checkpoint, save_checkpoint, tracking, trainable
+from clseg.engine.checkpoints import (
+    Log,
+    Weights,
+    load_checkpoint,
+    save_checkpoint,
+    starting_weights,
+    tracking,
+    trainable,
+)
 from .kernels import without_cudnn
 from .models import Model, layers_of, memory_advice, precision
 from .packing import micro_batches, token_budget
@@ -54,9 +63,9 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 def rate(config: Training, step: int, steps: int) -> float:
     """The learning rate of a step: a rise over the warm-up, and then the schedule."""
     warm = math.ceil(config.warmup * steps)
-    return config.lr * (
-        (step + 1) / (warm + 1) if step < warm else SCHEDULES[config.schedule]((step - warm) / (steps - warm))
-    )
+    if step < warm:
+        return config.lr * ((step + 1) / (warm + 1))
+    return config.lr * SCHEDULES[config.schedule]((step - warm) / (steps - warm))
 
 # %% ../../nbs/5_engine/07_loop.ipynb #9214c16c
 class _WithLoss(torch.nn.Module):
@@ -64,33 +73,42 @@ class _WithLoss(torch.nn.Module):
 
     def __init__(self, model: Model, loss: Loss) -> None:
         super().__init__()
-        self.model, self.loss = model, loss
+        self.model = model
+        self.loss = loss
 
     def forward(self, examples: Callable[[], Iterator[Any]]) -> dict[str, Tensor]:
         # The examples come inside a function, or the distributed wrapper would walk through every token.
         return self.loss(self.model, list(examples()))
 
-# %% ../../nbs/5_engine/07_loop.ipynb #2c9a0b2f
+# %% ../../nbs/5_engine/07_loop.ipynb #7bb93706
 class Stepper:
     """Takes one optimiser step on one global batch, in one process or spread over several."""
 
     def __init__(self, model: Model, loss: Loss, config: Training) -> None:
-        self.model, self.config = model, config
-        self.accelerator = Accelerator(cpu=not torch.cuda.is_available(), device_placement=False)
+        self.model = model
+        self.config = config
+        # A vision tower gets no gradient from text, and the processes must not wait for one.
+        has_tower = hasattr(getattr(model, "config", None), "text_config")
+        exchange = DistributedDataParallelKwargs(find_unused_parameters=has_tower)
+        self.accelerator = Accelerator(
+            cpu=not torch.cuda.is_available(), device_placement=False, kwargs_handlers=[exchange]
+        )
         self.forward = self.accelerator.prepare(_WithLoss(model, loss))
         self.weights = list(trainable(model).values())
         groups: list[dict[str, Any]] = [{"params": self.weights}]
         if config.weight_decay:
-            matrices, others = [w for w in self.weights if w.dim() > 1], [w for w in self.weights if w.dim() < 2]
+            matrices = [weight for weight in self.weights if weight.dim() > 1]
+            others = [weight for weight in self.weights if weight.dim() < 2]
             groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": others}]
         self.optimizer = torch.optim.Adam(groups, lr=config.lr, fused=True, decoupled_weight_decay=True)
 
     def __call__(self, batch: Sequence[Any], step: int, lr: float) -> dict[str, Tensor]:
         """Return this process's share of each term's batch mean, still on the device."""
-        rank, world = self.accelerator.process_index, self.accelerator.num_processes
+        world = self.accelerator.num_processes
         parts = micro_batches(batch, token_budget(self.model, self.config.micro_tokens), world)
+        weighted = [(number, part, 1 / len(batch)) for number, part in enumerate(parts)]
         # A process left without stories still has to join the gradient exchange, so it runs one at weight 0.
-        mine = [(n, part, 1 / len(batch)) for n, part in enumerate(parts)][rank::world] or [(0, [batch[0]], 0.0)]
+        mine = weighted[self.accelerator.process_index :: world] or [(0, [batch[0]], 0.0)]
         totals: dict[str, Tensor] = {}
         for done, (number, part, weight) in enumerate(mine, 1):
             torch.manual_seed(derive_seed(self.config.seed, "dropout", step, number))
@@ -107,19 +125,35 @@ class Stepper:
         self.optimizer.zero_grad()
         return totals
 
-# %% ../../nbs/5_engine/07_loop.ipynb #aef5c495
+# %% ../../nbs/5_engine/07_loop.ipynb #2289ba88
 def lora_config(model: Model, rank: int, top: int = 0) -> Any:
-    """Adapters for every linear map of the model's `top` layers; 0 means all layers."""
+    """Adapters for every linear map of the `top` layers that read text; 0 means the whole text decoder."""
     import peft
 
-    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    upper = {module for layer in layers_of(model)[-top:] for module in layer.modules()}
-    linear = [n for n, m in model.named_modules() if m in upper and type(m).__name__ in {"Linear", "Conv1D"}]
-    return peft.LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules=linear if top else "all-linear", fan_in_fan_out=transposed
-    )
+    part = layers_of(model)[-top:] if top else model.get_decoder()
+    wanted = {module for module in part.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    wanted.discard(model.get_output_embeddings())
+    names = [name for name, module in model.named_modules() if module in wanted]
+    transposed = any(isinstance(module, Conv1D) for module in wanted)
+    return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names, fan_in_fan_out=transposed)
 
 
+@contextmanager
+def _lora(model: Model, config: Training) -> Iterator[None]:
+    import peft
+
+    learning = trainable(model)
+    torch.manual_seed(derive_seed(config.seed, "lora"))
+    adapted = peft.LoraModel(model, {"default": lora_config(model, config.lora_rank, config.lora_layers)}, "default")
+    try:
+        yield
+        adapted.merge_adapter()
+    finally:
+        adapted.unload()
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name in learning)
+
+# %% ../../nbs/5_engine/07_loop.ipynb #247161f9
 @contextmanager
 def _not_training(layers: list[torch.nn.Module]) -> Iterator[None]:
     for layer in layers:
@@ -154,25 +188,14 @@ def prepared(model: Model, config: Training, dropout: bool = True) -> Iterator[N
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trainable(model).values()):
         notice(f"the model is now in float32, since most of an update would round away in {model.dtype}")
         model.float()
-    frozen = {name: weight.requires_grad for name, weight in model.named_parameters()}
-    adapted = None
-    if config.lora_rank:
-        import peft
-
-        torch.manual_seed(derive_seed(config.seed, "lora"))
-        adapted = peft.LoraModel(
-            model, {"default": lora_config(model, config.lora_rank, config.lora_layers)}, "default"
-        )
-    model.train(dropout)
-    try:
-        with _gradient_checkpointing(model, dropout) if config.gradient_checkpointing else nullcontext():
-            yield
-    finally:
-        model.eval()
-        if adapted is not None:
-            adapted.merge_and_unload()
-            for name, weight in model.named_parameters():
-                weight.requires_grad_(frozen[name])
+    with ExitStack() as undo:
+        if config.lora_rank:
+            undo.enter_context(_lora(model, config))
+        model.train(dropout)
+        undo.callback(model.eval)
+        if config.gradient_checkpointing:
+            undo.enter_context(_gradient_checkpointing(model, dropout))
+        yield
 
 # %% ../../nbs/5_engine/07_loop.ipynb #ec50a75c
 def terms_of(entry: dict[str, Any]) -> dict[str, float]:
@@ -182,13 +205,16 @@ def terms_of(entry: dict[str, Any]) -> dict[str, float]:
 
 def shortfall(found: dict[str, Any], select_by: str) -> float:
     """What a validation found, as a number of which less is better."""
+    if math.isnan(found.get("validation/loss", 0)):
+        return math.inf
     return found["validation/loss"] if select_by == "loss" else -found["validation/accuracy"]
 
 
 def best_step(log: Log, select_by: str) -> tuple[int, int]:
     """The first of the steps that validated best, counted from 1, and how many validations have followed it."""
     checks = [(shortfall(entry, select_by), step) for step, entry in enumerate(log, 1) if "validation/loss" in entry]
-    return (min(checks)[1], len(checks) - 1 - checks.index(min(checks))) if checks else (0, 0)
+    _, best = min(checks, default=(0, 0))
+    return best, sum(step > best for _, step in checks)
 
 # %% ../../nbs/5_engine/07_loop.ipynb #a925d660
 def _recipe(config: Training, data: Any, *about: Any) -> str:
@@ -210,7 +236,7 @@ def _read_losses(stepper: Stepper, pending: list[dict[str, Tensor]], batches: li
             raise FloatingPointError(f"the loss is not finite at step {step + 1}, on stories {ids}")
     return entries
 
-# %% ../../nbs/5_engine/07_loop.ipynb #85431759
+# %% ../../nbs/5_engine/07_loop.ipynb #98ab7048
 def fit(
     model: Model,
     examples: Sequence[Any],
@@ -224,46 +250,61 @@ def fit(
 ) -> Log:
     """Train `model` in place and return its log.
 
-    It goes on from `checkpoint` if that exists and was made with the same settings and the same `about`, which
+    It resumes from `checkpoint`, which must come from the same starting model, settings and `about`, which
     by default is the examples. Without `dropout`, nothing in the forward pass is random.
     """
     if not examples:
         raise InputError(f"there is nothing to train {name or 'the model'} on")
-    steps, name = [[examples[index] for index in step] for step in batches(len(examples), config)], name or "training"
+    name = name or "training"
+    steps = [[examples[index] for index in step] for step in batches(len(examples), config)]
     recipe = cache(partial(_recipe, config, *(about or (examples, ""))))  # a short run never needs it
-    with prepared(model, config, dropout), memory_advice("micro_tokens"), tracking(config, name) as track:
-        stepper, pending, saved_at = Stepper(model, loss, config), [], time.monotonic()
-        main, log, best = stepper.accelerator.is_main_process, Log(), Weights()
+    with (
+        starting_weights(model, checkpoint, not config.lora_rank) if checkpoint else nullcontext("") as start,
+        prepared(model, config, dropout),
+        memory_advice("micro_tokens"),
+        tracking(config, name) as track,
+    ):
+        stepper = Stepper(model, loss, config)
+        main = stepper.accelerator.is_main_process
+        log = Log()
+        best = Weights()
         if checkpoint and checkpoint.exists():
-            log, best = load_checkpoint(checkpoint, model, stepper.optimizer, recipe())
+            log, best = load_checkpoint(checkpoint, model, stepper.optimizer, recipe(), start)
             notice(f"{name}: going on from step {len(log)}")
             track(log)
+        pending = []
+        saved_at = time.monotonic()
         look_every = 25 if model.device.type == "cuda" else 1  # reading a loss makes the host wait for the GPU
-        for step in progress(range(len(log), len(steps)), name * main, "steps", len(log), partial(_summary, log)):
+        title = name if main else ""
+        for step in progress(range(len(log), len(steps)), title, "steps", len(log), partial(_summary, log)):
             pending.append(stepper(steps[step], step, rate(config, step, len(steps))))
             last = step == len(steps) - 1
             due = validate and (last or (step + 1) % config.validate_every == 0)
             if len(pending) < look_every and not (last or due):
                 continue
             log += _read_losses(stepper, pending, steps, len(log))
-            pending, waited = [], 0
+            pending = []
+            waited = 0
             if validate and due:
                 log[-1] |= broadcast_object_list([validate() if main else None])[0]
-                at, waited = best_step(log, config.select_by)
-                if at == len(log) and (config.keep_best or config.patience):
+                _, waited = best_step(log, config.select_by)
+                if not waited and (config.keep_best or config.patience):
                     best = {key: weight.detach().to("cpu", copy=True) for key, weight in trainable(model).items()}
             track(log)
             if 0 < config.patience <= waited:
                 break
             if checkpoint and main and time.monotonic() - saved_at >= config.checkpoint_seconds:
-                save_checkpoint(checkpoint, model, stepper.optimizer, log, recipe(), best)
+                save_checkpoint(checkpoint, model, stepper.optimizer, log, best, recipe(), start)
                 saved_at = time.monotonic()
         if best:
             for key, weight in trainable(model).items():
                 weight.data.copy_(best[key])
-            log[(at := best_step(log, config.select_by)[0]) - 1]["validation/kept"] = 1.0
+            kept, _ = best_step(log, config.select_by)
+            log[kept - 1]["validation/kept"] = 1.0
             if main:
-                notice(f"{name}: took {len(log)} of {len(steps)} steps, and keeps the weights of step {at}")
+                notice(f"{name}: took {len(log)} of {len(steps)} steps, and keeps the weights of step {kept}")
+    if hasattr(getattr(model, "generation_config", None), "clseg_decoding"):
+        del model.generation_config.clseg_decoding  # the model is no longer the one that its run saved
     return log
 
 

@@ -49,9 +49,8 @@ def onednn_repays(left: Tensor, right: Tensor) -> bool:
     """oneDNN compiles a kernel for each new shape, which small matrices do not repay."""
     plain = ordinary(left, right) and left.dtype == right.dtype == torch.float32
     allowed = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
-    return (
-        plain and allowed and _onednn_is_faster() and right.dim() == 2 and right.numel() >= 2**14 and left.numel() > 0
-    )
+    large = right.dim() == 2 and right.numel() >= 2**14 and left.numel() > 0
+    return plain and allowed and large and _onednn_is_faster()
 
 # %% ../../nbs/6_appendix/11_matmul.ipynb #1ffa05f4
 def weight_first_repays(rows: Tensor, weight: Tensor) -> bool:
@@ -75,7 +74,8 @@ class OneDnn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (left, right), (for_left, for_right) = ctx.saved_tensors, ctx.needs_input_grad
+        left, right = ctx.saved_tensors
+        for_left, for_right = ctx.needs_input_grad
         return product(grads[0], right.T) if for_left else None, product(left.T, grads[0]) if for_right else None
 
 
@@ -101,7 +101,9 @@ class RoundedLayer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        (rows, weight), (for_rows, for_weight, for_bias), grad = ctx.saved_tensors, ctx.needs_input_grad, grads[0]
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, for_bias = ctx.needs_input_grad
+        grad = grads[0]
         of_weight = None
         if for_weight:  # laid out as the weight is stored, which in GPT-2 is transposed
             of_weight = grad.T @ rows if weight.is_contiguous() else (rows.T @ grad).T

@@ -98,11 +98,14 @@ def pack(stories: Sequence[Encoded], device: torch.device) -> Packed:
     for row_number, row in enumerate(rows):
         start = row_number * width
         for index in row:
-            context, endings = stories[index].context, stories[index].endings
+            context = stories[index].context
             last_of_context = start + len(context) - 1
-            for branch, piece in enumerate([context, *(ending[:-1] for ending in endings)]):
+            pieces = [context, *(ending[:-1] for ending in stories[index].endings)]
+            for branch, piece in enumerate(pieces):
                 span = slice(start, start + len(piece))
-                tokens[span], owners[span], branches[span] = piece, index, branch
+                tokens[span] = piece
+                owners[span] = index
+                branches[span] = branch
                 positions[span] = np.arange(len(piece)) + (len(context) if branch else 0)
                 if branch:
                     predictors[index] += [last_of_context, *range(span.start, span.stop)]
@@ -115,7 +118,8 @@ def pack(stories: Sequence[Encoded], device: torch.device) -> Packed:
 # %% ../../nbs/5_engine/04_packing.ipynb #167bd97c
 def attention_mask(packed: Packed, dtype: torch.dtype) -> Tensor:
     """An additive [rows, 1, width, width] mask: a token sees its own context and its own ending so far."""
-    story, branch = packed.story, packed.branch
+    story = packed.story
+    branch = packed.branch
     same_story = story[:, :, None] == story[:, None, :]
     same_branch_or_context = (branch[:, :, None] == branch[:, None, :]) | (branch[:, None, :] == 0)
     visible = (same_story & same_branch_or_context).tril()

@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -42,7 +41,8 @@ from .tokens import Tokenizer
 # %% ../../nbs/5_engine/05_scoring.ipynb #19f2fe3f
 def log_odds(logits: Tensor, targets: Tensor) -> Tensor:
     """log(p / (1 - p)) of each target: its logit less the log-sum-exp of all the others."""
-    logits, targets = logits.float(), targets[..., None]
+    logits = logits.float()
+    targets = targets[..., None]
     return logits.gather(-1, targets)[..., 0] - logits.scatter(-1, targets, -torch.inf).logsumexp(-1)
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #30b85f17
@@ -65,7 +65,8 @@ class OutputLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        size, others = 2048 if weight.is_cpu else len(weight), hidden.new_empty(len(weight), len(hidden))
+        size = 2048 if weight.is_cpu else len(weight)
+        others = hidden.new_empty(len(weight), len(hidden))
         ctx.parts = [slice(start, start + size) for start in range(0, len(weight), size)]
         ctx.centre = None if hidden.dtype == weight.dtype else centre_of(weight)
         for part in ctx.parts:  # [vocabulary, tokens]: on a CPU the faster way round
@@ -75,7 +76,8 @@ class OutputLayer(torch.autograd.Function):
         largest = torch.stack([others[part].float().amax(0) for part in ctx.parts]).amax(0)
         total = torch.zeros_like(largest)
         for part in ctx.parts:
-            others[part] = chances = others[part].float().sub_(largest).exp_()
+            chances = others[part].float().sub_(largest).exp_()
+            others[part] = chances
             total += chances.sum(0)
         ctx.save_for_backward(hidden, weight, targets, others, total)
         return target_logits - largest - total.log()
@@ -83,13 +85,16 @@ class OutputLayer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, targets, others, total = ctx.saved_tensors
-        grad, total, expected = grads[0][:, None], total[:, None], torch.zeros_like(hidden, dtype=torch.float32)
+        grad = grads[0][:, None]
+        total = total[:, None]
+        expected = torch.zeros_like(hidden, dtype=torch.float32)
         for part in ctx.parts:
             expected += product(others[part].T, _like(hidden, weight[part], ctx.centre))
         grad_hidden = (grad * (_like(hidden, weight[targets], ctx.centre) - expected / total)).to(hidden.dtype)
         if not ctx.needs_input_grad[1]:
             return grad_hidden, None, None
-        grad_weight, scaled = torch.empty_like(weight), (-grad / total * hidden).to(hidden.dtype)
+        grad_weight = torch.empty_like(weight)
+        scaled = (-grad / total * hidden).to(hidden.dtype)
         for part in ctx.parts:
             grad_weight[part] = product(others[part], scaled)
         return grad_hidden, grad_weight.index_add_(0, targets, (grad * hidden).to(weight.dtype)), None
@@ -141,13 +146,16 @@ def packed_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
     packed = pack(stories, model.device)
     if not has_plain_head(model):
         return _through_own_head(model, packed, model.dtype)
-    head, table, device = model.get_output_embeddings(), model.get_input_embeddings(), model.device.type
+    head = model.get_output_embeddings()
+    table = model.get_input_embeddings()
+    device = model.device.type
     read = torch.zeros_like(packed.input_ids, dtype=torch.bool)
     read.view(-1).index_fill_(0, packed.predictors, True)
     with fast_kernels(model), only_at(model, last_feed_forward(model), read), ExitStack() as undo:
         if device == "cpu" and type(table) is torch.nn.Embedding and table.weight is head.weight:
             # The few rows of a tied table's gradient are added to the output layer's, with no second table of zeros.
-            undo.enter_context(patch.object(table, "sparse", True))
+            undo.callback(setattr, table, "sparse", table.sparse)
+            table.sparse = True
         output = _body(model)(**_inputs(packed, model.dtype))
     hidden = output.last_hidden_state.flatten(0, 1).index_select(0, packed.predictors)
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
@@ -168,7 +176,8 @@ def _in_float32(model: Model) -> Iterator[None]:
         for weight in module.parameters(recurse=False):
             weight.data = weight.data.to(dtypes[weight])
 
-    dtypes, matmul = {weight: weight.dtype for weight in model.parameters()}, torch.backends.cuda.matmul
+    dtypes = {weight: weight.dtype for weight in model.parameters()}
+    matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
         undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
@@ -191,7 +200,8 @@ def _passes_probe(model: Model) -> bool:
     moved_up = [[[word + token for token in text] for text in story] for story in probe]
     first, *others = (Encoded("probe", context, endings) for context, *endings in moved_up)
     # A leak can hide inside any tolerance, so also check that changing one ending moves no other score at all.
-    altered, rest = replace(first, endings=[first.endings[0][::-1], *first.endings[1:]]), len(first.endings[0])
+    altered = replace(first, endings=[first.endings[0][::-1], *first.endings[1:]])
+    rest = len(first.endings[0])
     dtype = torch.promote_types(model.dtype, torch.float32)
     packed, moved = (_through_own_head(model, pack([one, *others], model.device), dtype) for one in (first, altered))
     right = torch.allclose(packed, plain_log_odds(model, [first, *others]), rtol=0, atol=1e-3)
@@ -218,7 +228,8 @@ def can_pack(model: Model) -> bool:
 # %% ../../nbs/5_engine/05_scoring.ipynb #a7b1076a
 def reach(model: Model) -> int:
     """How far back every layer attends. A packed mask would override a sliding window."""
-    limits = (getattr(model.config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
+    config = model.config.get_text_config()
+    limits = (getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
     return min([window(model), *(limit for limit in limits if limit)])
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #5c4103c1
@@ -250,15 +261,17 @@ class Scores:
         present = self.mask[:, 1:, 0]
         return values[:, 1:].where(present, 0).sum(-1) / present.sum(-1).clamp(min=1)
 
-# %% ../../nbs/5_engine/05_scoring.ipynb #b26d7b5c
+# %% ../../nbs/5_engine/05_scoring.ipynb #06cc2997
 def score_endings(model: Model, stories: Sequence[Encoded], packed: bool = True) -> Scores:
     """Score every ending of every story, on packed rows wherever that is exact."""
     packed = packed and can_pack(model) and packed_width([len(story) for story in stories]) <= reach(model)
     flat = (packed_log_odds if packed else plain_log_odds)(model, stories)
-    endings = [(s, e, ending) for s, story in enumerate(stories) for e, ending in enumerate(story.endings)]
-    tokens = np.full((len(stories), 1 + max(e for _, e, _ in endings), max(len(t) for _, _, t in endings)), -1)
-    for s, e, ending in endings:
-        tokens[s, e, : len(ending)] = ending
+    most_endings = max(len(story.endings) for story in stories)
+    most_tokens = max(len(ending) for story in stories for ending in story.endings)
+    tokens = np.full((len(stories), most_endings, most_tokens), -1)
+    for row, story in enumerate(stories):
+        for column, ending in enumerate(story.endings):
+            tokens[row, column, : len(ending)] = ending
     place = (tokens >= 0).cumsum().reshape(tokens.shape) - 1
     token_ids = to_device(tokens, model.device)
     return Scores(flat[to_device(place, model.device)], token_ids, token_ids >= 0)
@@ -276,13 +289,15 @@ def log_likelihoods(
     """The log-probability of each story's gold ending and then of its negatives: a mean over tokens, or a sum."""
     encoded = encode(tokenizer, stories, window(model))
     found: list[list[float]] = [[] for _ in encoded]
-    sizes, budget = [len(story) for story in encoded], token_budget(model, micro_tokens)
+    sizes = [len(story) for story in encoded]
+    budget = token_budget(model, micro_tokens)
     starts = range(0, len(sizes), 512)
     parts = [[start + n for n in part] for start in starts for part in even_parts(sizes[start : start + 512], budget)]
 
     def score(part: Sequence[int]) -> list[list[float]]:
         scores = score_endings(model, [encoded[index] for index in part])
-        return (scores.per_ending(scores.log_p) * (scores.mask.sum(-1) if summed else 1)).tolist()
+        means = scores.per_ending(scores.log_p)
+        return (means * scores.mask.sum(-1) if summed else means).tolist()
 
     with evaluating(model, bf16), memory_advice("micro_tokens"):
         for part in progress(parts, name, "batches"):
