@@ -136,6 +136,7 @@ def test_a_sentiment_model_that_predicts_one_class_is_refused_and_not_kept(quick
     assert {row["state"] for row in pipeline.outline()} == {"would run"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", ["setting", "environment"])
 def test_offline_nothing_tries_the_network(quick, tmp_path, monkeypatch, capsys, distilgpt2, switch):
     attempts = []

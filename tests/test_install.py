@@ -18,6 +18,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_clseg_runs(source, quick, tmp_path):
     if source == "wheel":
