@@ -180,6 +180,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'clseg.data.join._is_header': ('6_appendix/join.html#_is_header', 'clseg/data/join.py'),
                                  'clseg.data.join._item_row': ('6_appendix/join.html#_item_row', 'clseg/data/join.py'),
                                  'clseg.data.join._join': ('6_appendix/join.html#_join', 'clseg/data/join.py'),
+                                 'clseg.data.join._key_and_rest': ('6_appendix/join.html#_key_and_rest', 'clseg/data/join.py'),
                                  'clseg.data.join._keyed': ('6_appendix/join.html#_keyed', 'clseg/data/join.py'),
                                  'clseg.data.join._listed_rows': ('6_appendix/join.html#_listed_rows', 'clseg/data/join.py'),
                                  'clseg.data.join._other_cells': ('6_appendix/join.html#_other_cells', 'clseg/data/join.py'),

@@ -1,5 +1,6 @@
 """Twenty stories and their own gold endings: however these are saved, they meet, or one line says why not."""
 
+import csv
 import json
 import random
 from dataclasses import replace
@@ -88,6 +89,14 @@ def test_shuffled_lines_go_by_their_key(twenty, gold, table, tmp_path, form):
     assert join_endings(twenty, saved(tmp_path, "a.txt", lines)) == join_endings(twenty, lines) == gold
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_file_needs_no_header(twenty, tmp_path, quoting):
+    endings = ['She said "no."', '"Go."', ""]
+    series = pd.Series(endings, index=[story.id for story in twenty[:3]])
+    series[::-1].to_csv(tmp_path / "a.tsv", sep="\t", header=False, quoting=quoting)
+    assert join_endings(twenty[:3], tmp_path / "a.tsv") == endings
+
+
 def test_objects_in_python(twenty, gold, table, tmp_path):
     series = table.set_index("id").ending
     series.rename_axis(None).to_csv(tmp_path / "a.csv")
@@ -160,6 +169,13 @@ def test_an_ending_keeps_its_opening_quote_and_a_copy_stays():
     assert join_endings(stories, ['It rained. "Oh."', 'She said "go." "No."']) == ['"No."', '"Oh."']
     assert join_endings(stories, ['She said "go."', "It rained."]) == ['She said "go."', "It rained."]
     assert join_endings(stories, ["It rained.", "We left."]) == ["It rained.", "We left."]
+
+
+@pytest.mark.parametrize("context", ['She said "go".', "She said 'go'.", "She got a B-.", "She waited...", "She left"])
+@pytest.mark.parametrize("ending", ['"No."', "...and then it rained.", "'Tis done."])
+def test_a_repeated_context_takes_only_its_own_marks(context, ending):
+    story = Story("a", ("Mara had a long day at the office.", context))
+    assert join_endings([story], [f"{story.prompt} {ending}"]) == [ending]
 
 
 def test_stories_that_share_a_context(twenty):

@@ -29,6 +29,7 @@ from clseg.data.tables import (
     plain_number,
     plain_value,
     read_table,
+    read_text,
 )
 from .text import exchange, text_in
 
@@ -40,6 +41,7 @@ class _Lookup:
     """Finds stories by id, by context and by gold ending. A story is known by its place in the list."""
 
     def __init__(self, stories: Sequence[Story]) -> None:
+        self.stories = stories
         self.contexts = [fingerprint(story.prompt) for story in stories]
         self.ids = self._places(story.id for story in stories)
         self.numbers = self._places(plain_number(story.id) for story in stories)
@@ -81,23 +83,32 @@ def _is_header(names: list[str]) -> bool:
     return bool(_called(f"{_ENDING}|{_ENDING_OTHERWISE}", names))
 
 
+def _key_and_rest(line: str) -> tuple[str, str]:
+    """The text before a line's first tab and after it. Quotes are speech, unless a CSV writer plainly put them."""
+    key, _, rest = map(str.strip, line.partition("\t"))
+    if re.fullmatch(r'"([^"]|"")*"', rest) and ('""' in rest or key.startswith('"')):
+        rest = rest[1:-1].replace('""', '"')
+    return key.strip('"'), rest
+
+
 def _tabbed_rows(lines: Mapping[str, str], lookup: _Lookup) -> list[Row]:
     """The rows of lines, by where they stand, that are an id, a tab and an ending. Empty if they are only endings."""
-    cells = {where: line.partition("\t") for where, line in lines.items() if line.strip()}
-    tabbed = [where for where, (first, _, rest) in cells.items() if first.strip() and rest.strip()]
+    cells = {where: _key_and_rest(line) for where, line in lines.items() if line.strip()}
+    tabbed = [where for where, (key, rest) in cells.items() if key and rest]
     mostly = 2 * len(tabbed) > len(cells) > 1 and not lookup.by_context(lines[tabbed[0]])
-    if not mostly and not any(lookup.by_id(cells[where][0].strip()) for where in tabbed):
+    if not mostly and not any(lookup.by_id(cells[where][0]) for where in tabbed):
         return []
-    return [Row(where, {"id": first, "ending": rest}) for where, (first, _, rest) in cells.items()]
+    return [Row(where, {"id": key, "ending": rest}) for where, (key, rest) in cells.items()]
 
 
 def _file_rows(path: Path, lookup: _Lookup) -> list[Row]:
     """A table's rows, or a row for each line. Only a text file's first line can be its header."""
     if not path.is_file():
         raise InputError(f"{path}: no such file; give a list or a file with an ending for each story")
-    if path.suffix.lower() in TABLES:
+    suffix = path.suffix.lower()
+    if suffix in TABLES and (suffix != ".tsv" or find_delimiter(read_text(path), _is_header)):
         return read_table(path, _is_header, "ending", every_cell=True)
-    expected = len(lookup.contexts)
+    expected = len(lookup.stories)
     lines = numbered_lines(path, expected + 1)
     first = lines[0][1].strip() if lines else ""
     if re.match(r'[\[\s]*\{\s*"|\[("|$)', first):
@@ -253,32 +264,32 @@ def _claims(rows: Sequence[Row], lookup: _Lookup) -> list[_Claim]:
         claims.append(_Claim(row.where, texts[number][1], places, keys[0] if keys else ""))
     return claims
 
-# %% ../../nbs/6_appendix/20_join.ipynb #b749478b
-def _after(context: str, text: str) -> str:
-    """The text that follows the context, which is given by its letters."""
+# %% ../../nbs/6_appendix/20_join.ipynb #6a93177c
+def _after(prompt: str, text: str) -> str:
+    """The text that follows the prompt's letters and its closing marks."""
+    context = fingerprint(prompt)
     length = fingerprint(text).index(context) + len(context)
     cut = bisect_left(range(len(text)), length, key=lambda stop: len(fingerprint(text[:stop])))
-    return re.sub(r"""^(?:\s*[.!?…。！？,;:)”])*(?:(?<=\W)["'’](?=\s|$))*\s*""", "", text[cut:])
+    marks = re.split(r"[^\W_]", prompt)[-1].replace(" ", "")
+    closing = "".join(rf"(\s*{re.escape(mark)})?" for mark in marks)
+    return re.sub(rf"^{closing}[.!?”’]*\s*", "", text[cut:])
 
 
 def _without_contexts(pairs: Sequence[tuple[int, str]], lookup: _Lookup) -> list[tuple[int, str]]:
-    rests = [
-        _after(lookup.contexts[place], text) if place in lookup.by_context(text) else None for place, text in pairs
-    ]
-    continued = any(rests)
-    return [
-        (place, text if rest is None or not continued else rest)
-        for (place, text), rest in zip(pairs, rests, strict=True)
-    ]
+    repeating = [(place, text) for place, text in pairs if place in lookup.by_context(text)]
+    rests = {(place, text): _after(lookup.stories[place].prompt, text) for place, text in repeating}
+    if not any(rests.values()):
+        return list(pairs)
+    return [(place, rests.get((place, text), text)) for place, text in pairs]
 
 # %% ../../nbs/6_appendix/20_join.ipynb #cd6e2c64
-def _strays(claims: Sequence[_Claim], stories: Sequence[Story], lookup: _Lookup) -> list[_Claim]:
+def _strays(claims: Sequence[_Claim], lookup: _Lookup) -> list[_Claim]:
     """The endings that belong elsewhere, if there are too many to be chance."""
     golds = [lookup.by_gold(claim.ending) for claim in claims]
     elsewhere = {min(found): claims[place] for place, found in enumerate(golds) if found and place not in found}
     if len(elsewhere) >= 2 and 2 * sum(map(bool, golds)) > sum(bool(claim.ending) for claim in claims):
         return list(elsewhere.values())
-    counts = [Counter(re.findall(r"\w+", f"{story.prompt} {story.ending}")) for story in stories]
+    counts = [Counter(re.findall(r"\w+", f"{story.prompt} {story.ending}")) for story in lookup.stories]
     vocabulary = set[str]().union(*counts)
     repeated = {word for count in counts for word in count if count[word] > 1}
     people = {word for word in repeated if len(word) > 1 and word.istitle() and word.lower() not in vocabulary}
@@ -290,9 +301,9 @@ def _strays(claims: Sequence[_Claim], stories: Sequence[Story], lookup: _Lookup)
     return []
 
 
-def _check_order(claims: Sequence[_Claim], stories: Sequence[Story], lookup: _Lookup) -> None:
+def _check_order(claims: Sequence[_Claim], lookup: _Lookup) -> None:
     advice = "give the file the columns id and ending"
-    if strays := _strays(claims, stories, lookup):
+    if strays := _strays(claims, lookup):
         raise InputError(
             f"{strays[0].where}: this ending is another story's, so the order is not the stories'; {advice}"
         )
@@ -318,7 +329,8 @@ def _keyed(claims: Sequence[_Claim], others: bool) -> list[_Claim]:
     return [claim for claim in claims if claim.places]
 
 
-def _by_key(claims: Sequence[_Claim], stories: Sequence[Story], lookup: _Lookup) -> list[tuple[int, str]]:
+def _by_key(claims: Sequence[_Claim], lookup: _Lookup) -> list[tuple[int, str]]:
+    stories = lookup.stories
     groups = defaultdict(list)
     for claim in claims:
         groups[tuple(_closest(claim, lookup))].append(claim)
@@ -348,11 +360,11 @@ def _join(stories: Sequence[Story], source: Any, name: str, every: bool) -> list
     in_order = all(claim.places is None or place in claim.places for place, claim in enumerate(claims))
     if in_order and len(claims) == len(stories):
         if keyless and is_file and claims:
-            _check_order(claims, stories, lookup)
+            _check_order(claims, lookup)
         return _without_contexts([(place, claim.ending) for place, claim in enumerate(claims)], lookup)
     if keyless:
         raise InputError(f"{label}: has {len(claims)} endings, but there are {len(stories)} stories")
-    pairs = _by_key(_keyed(claims, others=isinstance(source, Mapping)), stories, lookup)
+    pairs = _by_key(_keyed(claims, others=isinstance(source, Mapping)), lookup)
     absent = sorted(set(range(len(stories))) - dict(pairs).keys())
     if absent and (every or not pairs):
         raise InputError(f"{label}: no ending for {len(absent)} of the stories, such as {stories[absent[0]].id}")
