@@ -65,7 +65,8 @@ def progress(
     items: Sequence[Item], name: str, unit: str, done: int = 0, note: Callable[[], str] = str
 ) -> Iterator[Item]:
     """Go through the items, after `done` earlier ones, and show how far that has come. With no name, show nothing."""
-    total, started = done + len(items), time.monotonic()
+    total = done + len(items)
+    started = time.monotonic()
     if not name or progress_style() == "bar":
         for item in (bar := tqdm(items, name, total, initial=done, unit=f" {unit}", disable=not name)):
             yield item
@@ -82,7 +83,7 @@ def progress(
 
 # %% ../nbs/6_appendix/01_basics.ipynb #d836b26a
 def plain_fields(value: Any) -> dict[str, Any]:
-    """A dataclass's fields, less those marked `optional` that are empty. Adding such a field changes no hash."""
+    """A dataclass's fields, less those marked `optional` that are empty."""
     optional = _optional(type(value))  # type: ignore[arg-type]
     return {name: item for name, item in vars(value).items() if item or name not in optional}
 
@@ -158,14 +159,14 @@ def read_json(path: Path) -> Any:
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error})") from None
 
-# %% ../nbs/6_appendix/01_basics.ipynb #9fdfc79d
+# %% ../nbs/6_appendix/01_basics.ipynb #0fcb6f9f
 FORMAT = 1
 
 
-def check_format(version: Any, path: Path) -> None:
+def check_format(version: Any, path: Path, current: int | str = FORMAT) -> None:
     """Refuse stored data that this release cannot read."""
-    if str(version) != str(FORMAT):
-        raise InputError(f"{path}: has format {version}, but this clseg reads format {FORMAT}; upgrade clseg")
+    if str(version) != str(current):
+        raise InputError(f"{path}: has format {version}, but this clseg reads format {current}; upgrade clseg")
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

@@ -10,16 +10,14 @@ import os
 import re
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .basics import InputError, digest, notice, plain_fields, progress_style, shipped, write_jsonl, write_text
+from .basics import InputError, digest, plain_fields, progress_style, shipped, write_jsonl, write_text
 from .data.corpora import locate
 from .data.readers import TABLES, read_finished
 from .experiment.presets import default_out, load_settings
-from .report.receipt import is_up_to_date, write_receipt
 from .report.runs import Run, earlier_run, publishing
 from .settings import Settings
 
@@ -46,7 +44,7 @@ _EXPECTED = {error.__name__: error for error in _ERRORS if error.__module__ in {
 
 # %% ../nbs/3_experiments/14_launching.ipynb #e2e7cb1b
 def _execute(parameters: dict[str, Any], executed: Path) -> None:
-    import papermill  # it takes seconds, which a mistake or a finished run should not wait for
+    import papermill  # it takes seconds, which a mistake should not wait for
     from nbclient.exceptions import DeadKernelError
 
     manager = _this_python()
@@ -119,12 +117,8 @@ def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -
     if not earlier_run(folder) and (folder / "report.ipynb").exists():
         raise InputError(f"{folder}: holds a report.ipynb that is not a clseg run's; choose an empty folder")
     _check_files(settings)
-    if is_up_to_date(folder, settings):
-        notice(f"{folder}: this run is finished, and nothing that it rests on has changed")
-        return Run(folder)
     import nbformat
 
-    started = time.time_ns()
     values = {
         name: list(v) if isinstance(v, tuple) else v for name, v in settings.as_given().items() if name in changes
     }
@@ -133,5 +127,4 @@ def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -
         _execute({"preset": preset, "out": str(folder), **values}, executed)
         with publishing(folder, refresh=True) as new:
             write_text(new / "report.ipynb", nbformat.writes(without_progress_bars(nbformat.read(executed, 4))))
-    write_receipt(folder, settings, started)
     return Run(folder)

@@ -13,13 +13,13 @@ from conftest import SAMPLE
 import clseg
 from clseg.cli import main
 from clseg.experiment.data import Data
-from clseg.experiment.pipeline import Pipeline, in_order, screen
+from clseg.experiment.pipeline import Pipeline, in_order
 from clseg.experiment.presets import load_settings
-from clseg.method.borrowing import opposite_story, other_story, similar_story
-from clseg.method.candidates import copies
+from clseg.method.extras import opposite_story, other_story, similar_story
+from clseg.method.generators import copies
 from clseg.notebook import Experiment
 from clseg.report.runs import read_rows
-from clseg.settings import RecipeSettings
+from clseg.settings import PreferenceSettings
 
 CAST = [
     clseg.Story("a", ("Ann ran. She won.",), "Ann was glad."),
@@ -83,7 +83,7 @@ EFFECTS = {
     "keep": (2, KEPT),
     "hardest": (True, KEPT),
     "fit_below": (50, {f"{step} hard_{kind}{end}" for kind in ("rs", "similar") for step, end in SORTING} | KEPT),
-    "length_gap": (2, {"positives", "filter hard_rs: length", "filter hard_similar: length"} | KEPT),
+    "length_gap": (2, {"positives", *(f"filter hard_{kind}: too_long_or_short" for kind in ("rs", "similar"))} | KEPT),
     "positives": ("gold,taught", {"positives"} | TRAIN),
     "teacher": ("not read while no positives are taught", set()),
     "rounds": (2, VERIFIED | KEPT),
@@ -93,7 +93,7 @@ EFFECTS = {
 }
 
 
-@pytest.mark.parametrize("name", vars(RecipeSettings()))
+@pytest.mark.parametrize("name", vars(PreferenceSettings()))
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, teacher, tmp_path):
     value, expected = EFFECTS[name]
     quick |= {"judge_model": str(tiny_judge), "teacher": teacher}
@@ -107,7 +107,7 @@ def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judg
 
 def test_every_option_at_once_reaches_the_report(quick, tmp_path):
     recipe = RECIPE | {"hard_negatives": "rs,sampled,other,opposite", "candidates": 3, "keep": 2, "hardest": True}
-    recipe |= {"filters": "duplicates,near_gold,own_ending,unflipped,sampled:unverified", "rounds": 2, "contrast": "so"}
+    recipe |= {"filters": "repeats,near_gold,own_ending,unflipped,sampled:unverified", "rounds": 2, "contrast": "so"}
     Experiment("sample", tmp_path / "run", **quick | recipe).report()
     run = clseg.Run(tmp_path / "run")
     counts, rows = run.metrics["filters"], read_rows(run.path / "negatives.jsonl")
@@ -129,8 +129,9 @@ def test_every_option_at_once_reaches_the_report(quick, tmp_path):
     [
         ({"hard_negatives": "simlar"}, "did you mean 'similar'"),
         ({"hard_objective": "rank"}, "did you mean 'ranking'"),
-        ({"filters": "duplicate"}, "did you mean 'duplicates'"),
-        ({"filters": "sr:duplicates"}, "unknown kind of negative 'sr'"),
+        ({"filters": "repeat"}, "did you mean 'repeats'"),
+        ({"filters": "duplicates"}, "it is now called repeats"),
+        ({"filters": "sr:repeats"}, "unknown kind of negative 'sr'"),
         ({"contrast": "gcl"}, "alters the context"),
         ({"contrast": "so", "hard_objective": "dpo"}, "cannot be combined"),
         ({"positives": "best"}, "set fit_below, and add sampled"),
@@ -169,10 +170,11 @@ def test_the_judge_sorts_samples_into_positives_and_negatives(quick, tiny_judge)
         assert texts_for(kept, id) == [worst[1]] * (worst[0] < threshold)
 
 
-def test_lessons_in_rounds_reach_the_report(quick, tiny_judge, teacher, tmp_path):
+def test_positives_in_rounds_reach_the_report(quick, tiny_judge, teacher, tmp_path):
     recipe = JUDGED | {"judge_model": str(tiny_judge), "teacher": teacher, "positives": "best,taught", "rounds": 2}
     recipe |= {"hard_objective": "anchored_dpo", "length_gap": 9, "alpha": "0,1", "fit_below": 99}
-    run = clseg.run("sample", tmp_path / "run", **quick | recipe)
+    Experiment("sample", tmp_path / "run", **quick | recipe).report()
+    run = clseg.Run(tmp_path / "run")
     losses = json.loads((run.path / "losses.json").read_text())["systems"]
     assert len(losses["hard-alpha1"]) == len(losses["hard-alpha0"]) == len(losses["control"])
     assert losses["hard-alpha1"][0]["dpo"] > 0 and losses["hard-alpha0"][0]["unlikelihood"] == 0
@@ -203,26 +205,6 @@ def test_held_out_cloze_stories_reach_no_training(tmp_path):
     assert len(held) == 5 and sorted(s.id for s in held + data.cloze_train) == sorted(s.id for s in everything)
     assert len(data.pairs) == len(Data(replace(settings, cloze_dev=0)).pairs) - 1
     assert not {*held} & {*Data(replace(settings, eval_split="test")).cloze_scored}
-
-
-def test_a_search_compares_each_recipe_with_its_control(quick):
-    recipes = {"nothing": {"alpha": 0}, "borrowed": {"alpha": 50}}
-    shared = {"systems": "hard", "hard_negatives": "other", "filters": "", "cloze_dev": 8, "eval_split": "val"}
-    table = screen(recipes, "sample", **quick | shared)
-    assert [float(rise) == 0 for rise in table["gold loss, rise"]] == [True, False]
-
-
-def test_a_plugin_keeps_names_that_became_built_in(quick, tmp_path):
-    (tmp_path / "old.py").write_text(
-        "from clseg import Negative, System\n"
-        "NEGATIVES = {'similar': lambda stories: [Negative(s.id, 'Mine.') for s in stories]}\n"
-        "OBJECTIVES = {'dpo': lambda scores, alpha, sharpness=0: {'mine': sharpness * scores.log_p[:, 0, 0]}}\n"
-        "SYSTEMS = {'hard': System(('similar',), 'dpo')}\n"
-    )
-    pipeline = Pipeline(load_settings("sample", **quick, plugin=tmp_path / "old.py", systems="hard"))
-    pipeline.build(pipeline.models[:1])
-    assert pipeline.plan.result(pipeline.models[0])[0] == {"mine": 0}
-    assert pipeline.plan.result(pipeline.negatives["similar"])[0].text == "Mine."
 
 
 def test_generate_returns_the_best_of_several(quick, capsys):

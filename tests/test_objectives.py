@@ -1,6 +1,7 @@
 """Every objective on packed rows, against the same formula written out one ending at a time."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from clseg.bench.rivals import trl_dpo
 from clseg.data.story import CAKE
 from clseg.engine.packing import encode
 from clseg.method.objectives import OBJECTIVES
-from clseg.method.training import Contrasted, Referenced, story_loss
+from clseg.method.training import TokenizedExample, preference_loss
 
 STORIES = [
     CAKE,
@@ -51,8 +52,8 @@ def assert_same(model, ours, theirs):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_each_objective_gives_its_oracles_loss_and_gradients(tiny, name):
     examples, alpha = encode(tiny[1], STORIES, 256), 500 if "unlikelihood" in name else 2
-    examples = [Referenced(**vars(story), reference=own) for story, own in zip(examples, REFERENCE, strict=True)]
-    loss = story_loss(OBJECTIVES[name].function, alpha)
+    examples = [TokenizedExample(story.id, [story], 1, own) for story, own in zip(examples, REFERENCE, strict=True)]
+    loss = preference_loss(OBJECTIVES[name].function, alpha)
     expected = [
         oracle(name, read(*tiny, s, s.ending), [read(*tiny, s, text) for text in s.negatives.values()], given, alpha)
         for s, given in zip(STORIES, REFERENCE, strict=True)
@@ -63,7 +64,9 @@ def test_each_objective_gives_its_oracles_loss_and_gradients(tiny, name):
 def test_a_twin_is_the_gold_ending_after_another_context(tiny):
     twin = replace(STORIES[2], context=("The sun shone all day.",), negatives={})
     cake, one, moved = encode(tiny[1], [CAKE, STORIES[2], twin], 256)
-    ours = story_loss(OBJECTIVES["ranking"].function, 1.0)(tiny[0], [cake, Contrasted("one", one, moved)])
+    ours = preference_loss(OBJECTIVES["ranking"].function, 1.0)(
+        tiny[0], [TokenizedExample("cake", [cake]), TokenizedExample("one", [one, moved])]
+    )
     expected = 0
     for story, extra in (CAKE, []), (STORIES[2], [read(*tiny, twin, twin.ending)]):
         negatives = [read(*tiny, story, text) for text in story.negatives.values()]
@@ -100,6 +103,8 @@ def test_training_with_altered_contexts_resumes_exactly(tiny_models, stories, tm
     "options, cause",
     [
         ({"objective": "rank"}, "unknown objective 'rank'"),
+        ({"objective": "ranking", "dpo_beta": 0.3}, "with this objective 'dpo_beta'"),
+        ({"objective": "dpo", "dpo_beta": 0}, "dpo_beta must be above 0"),
         ({"objective": "dpo", "reference": [[-1.0]]}, "one score for each"),
         ({"objective": "dpo", "altered": {"cake": ("Other.",)}}, "cannot be combined"),
     ],
@@ -107,3 +112,12 @@ def test_training_with_altered_contexts_resumes_exactly(tiny_models, stories, tm
 def test_bad_arguments_are_refused(tiny, options, cause):
     with pytest.raises(clseg.InputError, match=cause):
         clseg.train(*tiny, [CAKE], **options)
+
+
+@pytest.mark.parametrize("objective, setting", [("dpo", "dpo_beta"), ("ranking", "sharpness")])
+def test_an_objectives_setting_is_an_option_of_train(tiny_models, objective, setting):
+    def log(**options):
+        return clseg.train(*clseg.load_model(tiny_models / "gpt2"), [CAKE], epochs=2, lr=1e-2, **options)
+
+    bound = partial(OBJECTIVES[objective].function, **{setting: 0.3})
+    assert log(objective=objective, **{setting: 0.3}) == log(objective=bound) != log(objective=objective)

@@ -81,10 +81,8 @@ def test_a_users_file_in_the_way_stops_a_run_from_finishing(small, tmp_path):
 
 
 def test_the_same_run_again_keeps_edits_and_mends_what_is_lost(small, tmp_path, capsys):
-    experiment = Experiment("sample", out := tmp_path / "run", **small)
-    experiment.report()
+    Experiment("sample", out := tmp_path / "run", **small).report()
     weights = out / "models" / "ft" / "model.safetensors"
-    assert weights.samefile(f"{experiment.pipeline.plan.path(experiment.pipeline.models[0])}/model.safetensors")
     content, edited = weights.read_bytes(), ["tables/table1.tex", "models/ft/README.md"]
     put(out, edited)
     weights.write_bytes(content[:1000])
@@ -94,6 +92,7 @@ def test_the_same_run_again_keeps_edits_and_mends_what_is_lost(small, tmp_path, 
     assert weights.read_bytes() == content and (out / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_workers_keep_the_stories_and_the_plugin_that_the_run_began_with(small, tmp_path):
     file, plugin = shutil.copy(SAMPLE / "roc_train.csv", tmp_path), tmp_path / "plugin.py"
     plugin.write_text("from clseg import System\nSYSTEMS = {'mine': System(('gcl',))}")
@@ -101,3 +100,21 @@ def test_workers_keep_the_stories_and_the_plugin_that_the_run_began_with(small, 
     experiment = Experiment("sample", tmp_path / "run", **small | changes)
     put(tmp_path, ["roc_train.csv", "plugin.py"])
     assert list(experiment.train_helpers().index) == ["base"]
+
+
+def test_overwriting_a_runs_model_leaves_other_runs_and_the_cache_alone(small, tmp_path):
+    experiments = [Experiment("sample", tmp_path / name, **small) for name in "ab"]
+    for experiment in experiments:
+        experiment.report()
+    first, second = (tmp_path / name / "models" / "ft" / "model.safetensors" for name in "ab")
+    weights = second.read_bytes()
+    with first.open("r+b") as file:
+        file.write(b"mine")
+    assert second.read_bytes() == weights and not experiments[0].pipeline.remaining
+    assert second.stat().st_mode == (tmp_path / "b" / "metrics.json").stat().st_mode
+
+
+def test_a_judges_hidden_states_are_pruned(tmp_path):
+    put(tmp_path, [f"states/{'0' * 16}/{'1' * 32}.safetensors", "states/notes/mine.txt"])
+    assert main(["cache", "prune", "--days", "0", "--cache-dir", str(tmp_path)]) == 0
+    assert mine(tmp_path) == {"states/notes/mine.txt"}

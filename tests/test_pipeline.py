@@ -14,7 +14,7 @@ from clseg.experiment.presets import load_settings
 from clseg.experiment.store import entries, prune
 from clseg.notebook import Experiment
 from clseg.report.runs import read_rows
-from clseg.settings import SETTINGS, MachineSettings, RecipeSettings
+from clseg.settings import SETTINGS, MachineSettings, PreferenceSettings
 
 SCL = {"train gcl", "train clseg", "train so", "train cr", "train rs"}
 SO, CR, RS = ({f"negatives {kind}", f"train {kind}", "train clseg"} for kind in ("so", "cr", "rs"))
@@ -101,7 +101,7 @@ def invalidated(before, after):
     [
         name
         for name in SETTINGS
-        if name not in {*vars(RecipeSettings()), "keep_best", "patience", "chat", "lora_layers"}
+        if name not in {*vars(PreferenceSettings()), "keep_best", "patience", "chat", "lora_layers"}
     ],
 )
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, tmp_path):

@@ -36,6 +36,7 @@ sys.addaudithook(refuse)
 """
 
 
+@pytest.mark.slow
 def test_after_a_fetch_the_run_makes_no_network_call(quick, tmp_path):
     quick |= {"model": "distilbert/distilgpt2", "systems": "pt", "control": False, "max_test": 2, "max_cloze": 2}
     (tmp_path / "sitecustomize.py").write_text(NO_NETWORK)
@@ -127,11 +128,12 @@ def test_the_forecast_follows_the_work():
 
 def test_a_run_that_cannot_fit_on_the_disk_is_refused_at_the_start(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2e9))
-    with pytest.raises(clseg.InputError, match="needs 3.9 GB, and 2.0 GB are free"):
+    with pytest.raises(clseg.InputError, match="needs 5.9 GB, and 2.0 GB are free"):
         Experiment("sample", tmp_path / "run", **quick | {"model": "distilbert/distilgpt2"})
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_stories_in_memory_are_the_stories_of_the_run(quick, stories, tmp_path):
     rows = [{"key": s.id, "start": s.prompt, "end": s.ending} for s in stories]
     settings = load_settings("sample", **quick, columns="id=key,context=start,ending=end")

@@ -11,6 +11,7 @@ from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
 from clseg.report import exhibits
+from clseg.report.runs import read_rows
 
 EVERY_TABLE = """
 from clseg import Negative
@@ -84,6 +85,8 @@ def test_editing_a_plugin_reruns_only_what_uses_it(quick, tmp_path):
         ("MEASURES = {'mine': {'function': len, 'lable': 'x'}}", r"MEASURES\['mine'\] must be a function, or a dict"),
         ("MEASURES = {'mine': lambda ending: []}", "unknown argument 'ending'; did you mean 'endings'"),
         ("MEASURES = {'cloze': lambda endings: []}", "'cloze' is built in"),
+        ("OBJECTIVES = {'dpo': lambda scores, alpha: {}}", "'dpo' is built in"),
+        ("RULES = ['glad', 'sad']", "rename it"),
     ],
 )
 def test_a_faulty_plugin_is_refused_before_any_work(quick, tmp_path, source, message):
@@ -92,10 +95,20 @@ def test_a_faulty_plugin_is_refused_before_any_work(quick, tmp_path, source, mes
 
 
 def test_a_plugins_own_constants_are_not_tables(quick, tmp_path):
-    source = "EDITS = {'up': str.upper}\nRULES = {'glad': 'sad'}\nSPARE = {'a': 1}\n"
-    source += "NEGATIVES = {'shout': lambda stories: [EDITS, RULES]}"
-    catalogue = planned(quick, tmp_path, source).plan.catalogue
-    assert "shout" in catalogue.negatives and "glad" not in catalogue.rules
+    source = "EDITS = {'up': str.upper}\nSPARE = {'a': 1}\nNEGATIVES = {'shout': lambda stories: [EDITS]}"
+    assert "shout" in planned(quick, tmp_path, source).plan.catalogue.negatives
+
+
+def test_a_plugins_reward_chooses_the_training_data_and_gives_fit(quick, tmp_path):
+    (tmp_path / "plugin.py").write_text("REWARDS = {'long': lambda stories, endings: [len(e) for e in endings]}")
+    quick |= {"plugin": tmp_path / "plugin.py", "judge_model": "long", "systems": "hard", "max_train": 8}
+    quick |= {"hard_negatives": "sampled", "candidates": 4, "fit_below": 100}
+    Experiment("sample", tmp_path / "run", **quick).report()
+    run = clseg.Run(tmp_path / "run")
+    assert run.systems.fit["hard"] == pytest.approx(run.endings()["hard"].str.len().mean())
+    negatives = read_rows(run.path / "negatives.jsonl")
+    assert len(negatives) == 8 and all(row["reward"] == len(row["text"]) for row in negatives)
+    assert "out of reach" not in (run.path / "report.html").read_text()
 
 
 def test_sample_negatives_uses_a_kinds_settings_and_refuses_other_arguments(stories, quick):

@@ -17,7 +17,7 @@ from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="results are exact only on a CPU")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="results are exact only on a CPU")]
 
 
 def start(settings, out, **environment):
@@ -89,7 +89,7 @@ def test_two_processes_give_what_one_does(quick, tmp_path):
         pipeline.build([so])
         before = {child.pid for child in psutil.Process().children(recursive=True)}
         measures = [
-            stage for arm in pipeline.arms if arm.system == "pt" for stage in (arm.endings, *arm.measures.values())
+            stage for arm in pipeline.variants if arm.system == "pt" for stage in (arm.endings, *arm.measures.values())
         ]
         pipeline.build(measures)
         workers = [child for child in psutil.Process().children(recursive=True) if "worker.py" in str(child.cmdline())]

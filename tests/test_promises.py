@@ -9,10 +9,11 @@ import pytest
 from conftest import ROOT
 
 import clseg
-from clseg.experiment import helpers
-from clseg.experiment.pipeline import Pipeline
+from clseg.basics import derive_seed, read_json
+from clseg.experiment.data import Data
 from clseg.experiment.presets import load_settings
-from clseg.experiment.store import prune
+from clseg.experiment.store import Store, entries, prune
+from clseg.method.negatives import attach
 from clseg.report.page import write_report
 from clseg.report.study import score_study
 from clseg.settings import SETTINGS, Decoding, Training
@@ -25,7 +26,7 @@ PUBLIC = {
     "preference_rows": "stories",
     "load_model": "name chat",
     "Scores": "log_odds tokens mask reference",
-    "generate": "model tokenizer stories progress options",
+    "generate": "model tokenizer stories best_of reward progress options",
     "Negative": "id text source context tag reward",
     "sample_negatives": "stories kind seed helpers",
     "scl_loss": "model tokenizer stories alpha",
@@ -54,21 +55,22 @@ def test_a_format_1_run_opens(tmp_path):
     assert f"{run.metrics['systems']['clseg']['perplexity']:.2f}" in write_report(run)
 
 
-def test_a_format_1_cache_is_reused_apart_from_its_written_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
-    pipeline = Pipeline(load_settings("stored"))
-    states = {row["stage"]: row["state"] for row in pipeline.outline()}
-    assert [states[name] for name in ("train base", "negatives so")] == ["cached", "would run"]
-    assert [entry.state for entry in prune(pipeline.store, days=0)] == ["done", "done", "partial"]
+def test_a_format_1_cache_opens(tmp_path):
+    store = Store(shutil.copytree(STORED / "cached" / "cache", tmp_path / "cache"))
+    assert [entry.name for entry in entries(store)] == ["train base", "negatives so", ""]
+    assert [entry.state for entry in prune(store, days=0)] == ["done", "done", "partial"]
 
 
-def test_a_format_1_checkpoint_goes_on(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(helpers, "WRITING", 1)  # so that the stored negatives, which it was trained on, are used
-    monkeypatch.chdir(shutil.copytree(STORED / "cached", tmp_path / "cached"))
-    pipeline = Pipeline(load_settings("stored"))
-    pipeline.build(pipeline.models[:1])
-    assert "so: going on from step 2" in capsys.readouterr().err
-    assert len(pipeline.plan.result(pipeline.models[0])) == 6
+def test_a_format_1_checkpoint_resumes(tmp_path, capsys):
+    cache = shutil.copytree(STORED / "cached" / "cache", tmp_path / "cache")
+    (base,), (negatives,), (checkpoint,) = map(cache.rglob, ["model", "negatives-*", "checkpoint.safetensors"])
+    negatives = [clseg.Negative(**row) for row in read_json(negatives / "result.json")]
+    stories = attach(Data(load_settings("sample")).train, negatives)
+    options = {"batch_size": 8, "seed": derive_seed(0, "scl"), "checkpoint": checkpoint}
+    with pytest.raises(clseg.InputError, match="other stories or settings"):
+        clseg.train(*clseg.load_model(base), stories, alpha=0.5, **options)
+    assert len(clseg.train(*clseg.load_model(base), stories, **options)) == 6
+    assert "from step 2" in capsys.readouterr().err
 
 
 def test_a_format_1_study_is_scored():
@@ -82,8 +84,20 @@ def test_a_newer_format_is_refused(tmp_path):
         clseg.Run(tmp_path)
 
 
-LAYERS = ["basics", "settings", "data", "engine", "reward", "method", "evaluation", "experiment", "report"]
-LAYERS += ["notebook", "comparing", "launch", "bench", "cli"]
+LAYERS = [
+    "basics",
+    "hashing",
+    "migrations",
+    "settings",
+    "data",
+    "engine",
+    "reward",
+    "method",
+    "evaluation",
+    "experiment",
+    "report",
+]
+LAYERS += ["notebook", "comparing", "launch", "bench", "commands", "cli"]
 
 
 def upward_imports(source, layer):

@@ -1,6 +1,7 @@
 """Training by validation, sweeps, and the trackers that watch them."""
 
 import copy
+import filecmp
 from dataclasses import replace
 
 import pytest
@@ -93,7 +94,9 @@ def test_a_sweep_chooses_on_validation_and_scores_only_the_winner(quick, tmp_pat
     assert [row["chosen"] for row in run.metrics["tuning"][:3]] == [False, True, False]
     assert not [s for s in pipeline.measures if any(other.role is Role.TRIAL for other in s.inputs.values())]
     alone = Pipeline(load_settings("sample", **quick | {"lr": 1e-2})).models[0]
-    assert (run.path / "models/ft/model.safetensors").samefile(f"{pipeline.plan.path(alone)}/model.safetensors")
+    assert filecmp.cmp(
+        run.path / "models/ft/model.safetensors", f"{pipeline.plan.path(alone)}/model.safetensors", False
+    )
     assert run.manifest["settings"]["lr"] == [1e-6, 1e-2, 3] and list(run.systems.index)[:3] == ["ft", "gcl", "control"]
     titles = [panel.get_title() for panel in exhibits.validation(run).axes]
     assert sorted(titles) == ["log p: gold", "log p: negatives", "validation: loss"]
@@ -128,6 +131,7 @@ def test_choosing_never_reads_a_test_story(quick):
     "changes, cause",
     [
         ({"lr": "1e-4,0"}, "lr must be above 0"),
+        ({"lora_rank": "8,0", "lora_layers": 1}, "set lora_rank"),
         ({"warmup": 100}, "warmup must be at least 0 and at most 1"),
         ({"weight_decay": -1}, "weight_decay must be at least 0"),
         ({"patience": "0,2"}, "set validate_every"),
@@ -143,3 +147,22 @@ def test_bad_values_are_refused_before_any_work(quick, tmp_path, monkeypatch, ch
     with pytest.raises(clseg.InputError, match=cause):
         Experiment("sample", tmp_path / "run", **quick | changes)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("fault", ["training", "validation"])
+def test_a_sweep_goes_on_without_a_trial_that_diverges(quick, tmp_path, monkeypatch, fault):
+    found = iter([float("nan"), 5.0])
+    if fault == "validation":
+        monkeypatch.setattr("clseg.experiment.tuning.validation_scores", lambda *_: {"validation/loss": next(found)})
+    rate = 1e30 if fault == "training" else 1e-2
+    quick |= {"systems": "ft", "control": False, "max_test": 2, "lr": (rate, 1e-3)}
+    Experiment("sample", tmp_path / "run", **quick).report()
+    run = clseg.Run(tmp_path / "run")
+    assert [row["chosen"] for row in run.metrics["tuning"]] == [False, True]
+    assert f"the trial with lr {rate:g} diverged" in (run.path / "report.html").read_text()
+
+
+def test_a_run_stops_if_nothing_but_divergence_is_left(quick, tmp_path):
+    for rates, cause in ("1e30", "not finite at step"), ("1e30,1e31", "every trial diverged"):
+        with pytest.raises(FloatingPointError, match=cause):
+            Experiment("sample", tmp_path / "run", **quick | {"systems": "ft", "lr": rates}).report()

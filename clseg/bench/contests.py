@@ -41,7 +41,6 @@ from clseg.engine.models import (
     keep_freed_memory,
     load_model,
     processes,
-    rounding,
     window,
 )
 from ..engine.packing import Encoded, encode, micro_batches, pack
@@ -49,7 +48,7 @@ from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer
 from ..method.objectives import dpo
 from ..method.scl import unlikelihood
-from ..method.training import Referenced, story_loss
+from ..method.training import TokenizedExample, preference_loss
 from ..settings import Training
 
 # %% ../../nbs/6_appendix/15_bench.ipynb #439f0846
@@ -147,14 +146,16 @@ class Arena:
             raise FloatingPointError(f"clseg's loss is {ours}, but that of {rival} is {theirs}")
 
 # %% ../../nbs/6_appendix/15_bench.ipynb #966566b1
-def _our_step(stepper: Stepper, stories: Sequence[Encoded]) -> float:
-    return sum(term.item() for term in stepper(stories, step=0, lr=0.0).values())
+def _our_step(stepper: Stepper, stories: Sequence[Encoded], references: Sequence[Sequence[float]] = ()) -> float:
+    pairs = zip(stories, references or [()] * len(stories), strict=True)
+    examples = [TokenizedExample(story.id, [story], reference=own) for story, own in pairs]
+    return sum(term.item() for term in stepper(examples, step=0, lr=0.0).values())
 
 
 def _scl_steps(arena: Arena) -> dict[str, Any]:
     """The ways to take an SCL step, checked against each other and warmed up. A rate of 0 keeps the weights."""
     optimizer, two = torch.optim.Adam(arena.plain.parameters(), lr=0.0), arena.encoded(2, 3)
-    stepper = Stepper(arena.model, story_loss(unlikelihood, 1.0), Training(bf16=False))
+    stepper = Stepper(arena.model, preference_loss(unlikelihood, 1.0), Training(bf16=False))
     steps = {
         "clseg": partial(_our_step, stepper),
         "the authors' way, float32": partial(rivals.authors_step, arena.plain, optimizer),
@@ -208,9 +209,8 @@ def bench_dpo(arena: Arena) -> list[Comparison]:
         # Against its own scores DPO's loss is always log 2, which would agree with anything. So swap them.
         batch["ref_chosen_logps"], batch["ref_rejected_logps"] = batch["ref_rejected_logps"], batch["ref_chosen_logps"]
         pairs = torch.stack([batch["ref_chosen_logps"], batch["ref_rejected_logps"]], 1).tolist()
-        stories = [Referenced(**vars(story), reference=pair) for story, pair in zip(stories, pairs, strict=True)]
-        loss = story_loss(partial(dpo, dpo_beta=trainer.beta), 1.0)
-        ours = partial(_our_step, Stepper(arena.model, loss, Training()), stories)
+        loss = preference_loss(partial(dpo, dpo_beta=trainer.beta), 1.0)
+        ours = partial(_our_step, Stepper(arena.model, loss, Training()), stories, pairs)
         theirs = partial(rivals.trl_step, trainer, batch)
         arena.dropout(False)
         arena.agree(ours(), theirs(), "TRL")
@@ -259,8 +259,7 @@ def bench_rounding(arena: Arena) -> list[Comparison]:
     stories, found = read_cloze(arena.cloze or shipped("data/sample/sct_1.0_test.csv")), []
     lengths = [len(story.endings[0]) for story in encode(arena.tokenizer, stories, window(arena.model))]
     for bf16 in True, False:
-        with rounding(bf16):
-            pairs = log_likelihoods(arena.model, arena.tokenizer, stories, "scoring")
+        pairs = log_likelihoods(arena.model, arena.tokenizer, stories, "scoring", bf16=bf16)
         perplexity = math.exp(-fmean([right for right, _ in pairs], lengths))
         found.append({"Story Cloze accuracy": 100 * fmean(a > b for a, b in pairs), "perplexity": perplexity})
     return [Comparison(name, "clseg, float32", "", [found[0][name]], [found[1][name]]) for name in found[0]]

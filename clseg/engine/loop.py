@@ -10,7 +10,7 @@ __all__ = ['Loss', 'SCHEDULES', 'batches', 'rate', 'Stepper', 'lora_config', 'pr
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -36,7 +36,8 @@ from clseg.engine.checkpoints import (
 from .kernels import without_cudnn
 from .models import Model, layers_of, memory_advice, precision
 from .packing import micro_batches, token_budget
-from ..settings import SETTINGS, Optimising, Training, Validating, without_new_defaults
+from ..migrations import migrated_checkpoint
+from ..settings import Optimising, Training, Validating
 
 # %% ../../nbs/5_engine/07_loop.ipynb #4c3297c5
 # Given a model and examples (each has an `id` and a length in tokens), a loss returns named terms with one
@@ -216,13 +217,12 @@ def best_step(log: Log, select_by: str) -> tuple[int, int]:
     _, best = min(checks, default=(0, 0))
     return best, sum(step > best for _, step in checks)
 
-# %% ../../nbs/5_engine/07_loop.ipynb #a925d660
-def _recipe(config: Training, data: Any, *about: Any) -> str:
+# %% ../../nbs/5_engine/07_loop.ipynb #616258fe
+def _run_id(config: Training, about: Mapping[str, Any]) -> str:
     """A hash of all that a checkpoint must agree with."""
-    first = ("epochs", "batch_size", "lr", "schedule", "clip", "seed", "lora_rank")
-    decisive = without_new_defaults({name: getattr(config, name) for name in vars(Optimising()) | vars(Validating())})
-    later = {name: value for name, value in decisive.items() if SETTINGS[name].metadata.get("later")}
-    return digest(data, [getattr(config, name) for name in first], *about, *([later] if later else []))
+    decisive = {name: getattr(config, name) for name in (*vars(Optimising()), *vars(Validating()), "seed")}
+    del decisive["bf16"]  # a run may resume on other hardware
+    return digest(decisive, about)
 
 
 def _read_losses(stepper: Stepper, pending: list[dict[str, Tensor]], batches: list[list[Any]], done: int) -> Log:
@@ -244,7 +244,7 @@ def fit(
     config: Training,
     checkpoint: Path | None = None,
     name: str = "",
-    about: Sequence[Any] = (),
+    about: Mapping[str, Any] | None = None,
     validate: Callable[[], dict[str, Any]] | None = None,
     dropout: bool = True,
 ) -> Log:
@@ -257,7 +257,8 @@ def fit(
         raise InputError(f"there is nothing to train {name or 'the model'} on")
     name = name or "training"
     steps = [[examples[index] for index in step] for step in batches(len(examples), config)]
-    recipe = cache(partial(_recipe, config, *(about or (examples, ""))))  # a short run never needs it
+    about = about or {"examples": examples}
+    run_id = cache(partial(_run_id, config, about))  # a short run never needs it
     with (
         starting_weights(model, checkpoint, not config.lora_rank) if checkpoint else nullcontext("") as start,
         prepared(model, config, dropout),
@@ -269,7 +270,8 @@ def fit(
         log = Log()
         best = Weights()
         if checkpoint and checkpoint.exists():
-            log, best = load_checkpoint(checkpoint, model, stepper.optimizer, recipe(), start)
+            migrate = partial(migrated_checkpoint, vars(config), about, run_id(), start)
+            log, best = load_checkpoint(checkpoint, model, stepper.optimizer, run_id(), start, migrate)
             notice(f"{name}: going on from step {len(log)}")
             track(log)
         pending = []
@@ -294,7 +296,7 @@ def fit(
             if 0 < config.patience <= waited:
                 break
             if checkpoint and main and time.monotonic() - saved_at >= config.checkpoint_seconds:
-                save_checkpoint(checkpoint, model, stepper.optimizer, log, best, recipe(), start)
+                save_checkpoint(checkpoint, model, stepper.optimizer, log, best, run_id(), start)
                 saved_at = time.monotonic()
         if best:
             for key, weight in trainable(model).items():

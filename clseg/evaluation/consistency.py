@@ -19,22 +19,35 @@ from ..method.negatives import reorder
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #8429a574
 def cloze(
-    model: Model, tokenizer: Tokenizer, cloze_stories: Sequence[Story], name: str = "", micro_tokens: int = 0
+    model: Model,
+    tokenizer: Tokenizer,
+    cloze_stories: Sequence[Story],
+    name: str = "",
+    micro_tokens: int = 0,
+    bf16: bool = False,
 ) -> dict[str, list[float]]:
     """100 for each story whose right ending beats its wrong one, with the context and with it withheld."""
     versions = {"cloze": cloze_stories, "cloze_no_context": [replace(story, context=()) for story in cloze_stories]}
-    scores = {key: log_likelihoods(model, tokenizer, version, name, micro_tokens) for key, version in versions.items()}
+    scores = {
+        key: log_likelihoods(model, tokenizer, version, name, micro_tokens, bf16=bf16)
+        for key, version in versions.items()
+    }
     return {key: [100.0 * (right > wrong) for right, wrong in pairs] for key, pairs in scores.items()}
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #d04761a6
 def gold_likelihood(
-    model: Model, tokenizer: Tokenizer, judged_stories: Sequence[Story], name: str = "", micro_tokens: int = 0
+    model: Model,
+    tokenizer: Tokenizer,
+    judged_stories: Sequence[Story],
+    name: str = "",
+    micro_tokens: int = 0,
+    bf16: bool = False,
 ) -> dict[str, list[float]]:
     """Each gold ending's loss a token and token count, and 100 where it is likelier after the true order."""
     stories = [replace(story, negatives={}) for story in judged_stories]
-    true = [gold for (gold,) in log_likelihoods(model, tokenizer, stories, name, micro_tokens)]
+    true = [gold for (gold,) in log_likelihoods(model, tokenizer, stories, name, micro_tokens, bf16=bf16)]
     shuffles = {index: other for index, story in enumerate(stories) if (other := reorder(story, seed=0))}
-    after_shuffle = log_likelihoods(model, tokenizer, list(shuffles.values()), name, micro_tokens)
+    after_shuffle = log_likelihoods(model, tokenizer, list(shuffles.values()), name, micro_tokens, bf16=bf16)
     return {
         "gold_loss": [-value for value in true],
         "gold_tokens": [len(story.endings[0]) for story in encode(tokenizer, stories, window(model))],
@@ -49,17 +62,29 @@ def crossed_marks(scores: Sequence[Sequence[float]]) -> list[float]:
 
 
 def crossed(
-    model: Model, tokenizer: Tokenizer, crossed_pairs: Sequence[Story], name: str = "", micro_tokens: int = 0
+    model: Model,
+    tokenizer: Tokenizer,
+    crossed_pairs: Sequence[Story],
+    name: str = "",
+    micro_tokens: int = 0,
+    bf16: bool = False,
 ) -> dict[str, list[float]]:
     """100 for each pair of stories whose endings are likelier in their own places than exchanged."""
-    return {"crossed": crossed_marks(log_likelihoods(model, tokenizer, crossed_pairs, name, micro_tokens))}
+    return {"crossed": crossed_marks(log_likelihoods(model, tokenizer, crossed_pairs, name, micro_tokens, bf16=bf16))}
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #4a91a649
 def contradictions(
-    model: Model, tokenizer: Tokenizer, stories: Sequence[Story], endings: Sequence[str], name: str = ""
+    model: Model,
+    tokenizer: Tokenizer,
+    stories: Sequence[Story],
+    endings: Sequence[str],
+    name: str = "",
+    bf16: bool = False,
 ) -> list[float]:
     """100 for each ending that the NLI model says contradicts its context."""
-    return [100.0 * flag for flag in contradicts(model, tokenizer, [s.prompt for s in stories], endings, name)]
+    return [
+        100.0 * flag for flag in contradicts(model, tokenizer, [s.prompt for s in stories], endings, name, bf16=bf16)
+    ]
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #a44f00d3
 def sentiment_agreement(stories: Sequence[Story], endings: Sequence[str]) -> list[float]:

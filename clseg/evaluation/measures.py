@@ -20,7 +20,7 @@ from ..engine.models import Model
 from ..engine.tokens import Tokenizer
 from .consistency import cloze, contradictions, crossed, gold_likelihood, sentiment_agreement
 from .overlap import RECIPES, score_each
-from ..method.negatives import Negative
+from ..method.negatives import Candidate
 from ..reward.judge import Opinion
 
 # %% ../../nbs/2_beyond/01_measures.ipynb #c97b95e6
@@ -70,7 +70,7 @@ def error_tags(story: Story, ending: str, contradicts: bool) -> dict[str, bool]:
 
 # %% ../../nbs/2_beyond/01_measures.ipynb #3e1ba81a
 def inspect_negatives(
-    negatives: Sequence[Negative], stories: Mapping[str, Story], base_endings: Mapping[str, str]
+    negatives: Sequence[Candidate], stories: Mapping[str, Story], base_endings: Mapping[str, str]
 ) -> dict[str, int]:
     """Count the negatives of one kind that are unlikely to teach anything, and those whose sentiment flipped."""
     texts = [fingerprint(negative.text) for negative in negatives]
@@ -94,16 +94,22 @@ PerStory = dict[str, list[float]]
 
 
 def fit(judged_stories: Sequence[Story], endings: Sequence[str], fit_judge: Callable[..., list[Opinion]]) -> PerStory:
-    """What the judge makes of each ending."""
-    fits, good, wrong = map(list, zip(*fit_judge(judged_stories, endings[: len(judged_stories)]), strict=True))
-    return {"fit": fits, "fit_good": good, "fit_wrong": wrong}
+    """What the reward makes of each ending. Only a judge also gives the chances of good and wrong."""
+    columns = zip(*fit_judge(judged_stories, endings[: len(judged_stories)]), strict=True)
+    named = zip(("fit", "fit_good", "fit_wrong"), columns, strict=True)
+    return {name: list(values) for name, values in named if None not in values}
 
 
 def judgements(
-    stories: Sequence[Story], endings: Sequence[str], judge: tuple[Model, Tokenizer], judged: int, name: str = ""
+    stories: Sequence[Story],
+    endings: Sequence[str],
+    judge: tuple[Model, Tokenizer],
+    judged: int,
+    name: str = "",
+    bf16: bool = False,
 ) -> PerStory:
     """What the NLI model, VADER and plain counting make of each ending."""
-    flags = contradictions(*judge, stories[:judged], endings[:judged], name)
+    flags = contradictions(*judge, stories[:judged], endings[:judged], name, bf16)
     return {"contradiction": flags, "sentiment": sentiment_agreement(stories, endings), **surface(stories, endings)}
 
 

@@ -41,7 +41,9 @@ RESAMPLES = 5000
 
 def _intervals(gaps: Sequence[np.ndarray], resamples: int) -> np.ndarray:
     """The 95% interval of the mean of each [seeds, stories] array. All have one shape."""
-    (seeds, stories), die, means = gaps[0].shape, np.random.default_rng(0), []
+    seeds, stories = gaps[0].shape
+    die = np.random.default_rng(0)
+    means = []
 
     @lru_cache(maxsize=32)
     def by_story(picked: tuple[int, ...]) -> list[np.ndarray]:
@@ -61,7 +63,7 @@ def _differences(pairs: Mapping[tuple[str, str], tuple[ArrayLike, ArrayLike]], r
         alike = {key: gap for key, gap in gaps.items() if gap.shape == shape}
         for (key, gap), (low, high) in zip(alike.items(), _intervals(list(alike.values()), resamples), strict=True):
             by_story = gap.mean(0).round(9)
-            p = wilcoxon(by_story[by_story != 0], method="asymptotic").pvalue if by_story.any() else 1.0
+            p = wilcoxon(by_story).pvalue if by_story.any() else 1.0
             found[key] = Difference(*key, float(gap.mean()), float(low), float(high), float(p))
     return [found[key] for key in pairs]
 
@@ -73,7 +75,8 @@ def paired(system: str, measure: str, ours: ArrayLike, control: ArrayLike, resam
 # %% ../../nbs/2_beyond/02_controls.ipynb #c19a47c9
 def holm(differences: Sequence[Difference]) -> list[Difference]:
     """Correct the p-values for the number of comparisons, by Holm's step-down method."""
-    corrected, floor = list(differences), 0.0
+    corrected = list(differences)
+    floor = 0.0
     for rank, index in enumerate(np.argsort([difference.p for difference in differences])):
         floor = max(floor, min(1.0, (len(differences) - rank) * differences[index].p))
         corrected[index] = replace(differences[index], p_holm=floor)
@@ -101,13 +104,14 @@ def verdict(
     system: str, differences: Sequence[Difference], measures: Mapping[str, Measure] = MEASURES, primary: str = ""
 ) -> str:
     """What the comparisons show about one system, in words. The primary measure's size is given whatever it is."""
-    own, parts, words = [d for d in differences if d.system == system], [], {1: "better", -1: "worse", 0: "different"}
+    own = [d for d in differences if d.system == system]
+    words = {1: "better", -1: "worse", 0: "different"}
 
     def said(d: Difference) -> str:
         word = words[np.sign(d.difference * measures[d.measure].better)] if d.detected else "no detectable change in"
         return f"{word} {measures[d.measure].label} ({d.difference:+.2f}, interval {d.low:+.2f} to {d.high:+.2f})"
 
-    parts += [f"Primary: {said(d)}." for d in own if d.measure == primary]
+    parts = [f"Primary: {said(d)}." for d in own if d.measure == primary]
     for title in dict.fromkeys(row.group for row in measures.values() if row.group):
         if group := [d for d in own if measures[d.measure].group == title and d.measure != primary]:
             parts.append(f"{title}: {'; '.join(said(d) for d in group if d.detected) or 'no detectable difference'}.")

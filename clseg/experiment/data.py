@@ -22,29 +22,27 @@ from ..settings import Settings
 class Data:
     """The stories that one experiment uses. Each corpus is read when a stage first asks for it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, **given: list[Any]) -> None:
+        """Each set of stories that is `given` stands in place of the one that would be read."""
         self.settings = settings
         self.counts: dict[str, dict[str, int]] = {}
+        for name, rows in given.items():
+            setattr(self, name, [Story(**row) if isinstance(row, dict) else row for row in rows])
 
     def snapshot(self) -> dict[str, Any]:
-        """What has been read so far, for another process to use whatever becomes of the files."""
+        """What has been read so far, to give to another process whatever becomes of the files."""
         used = (
             "train",
             "scored",
+            "validation",
             "pairs",
             "cloze_train",
             "cloze_scored",
             "crossed",
             "sst2",
             "sst2_check",
-            "validation",
         )
-        return {name: vars(self)[name] for name in used if name in vars(self)}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Take the stories from a snapshot, in place of reading them."""
-        for name, rows in snapshot.items():
-            vars(self)[name] = [Story(**row) if isinstance(row, dict) else tuple(row) for row in rows]
+        return {name: rows for name, rows in vars(self).items() if name in used}
 
     def _file(self, name: str) -> Path:
         folder = self.settings.data_dir
@@ -133,7 +131,8 @@ class Data:
     def cloze_scored(self) -> list[Story]:
         """The Story Cloze test set or, while settings are being chosen, the held-out validation stories."""
         choosing = self.settings.eval_split == "val" and self.settings.cloze_dev
-        name, read = ("held-out", self._cloze_dev) if choosing else ("test", self._cloze_test)
+        name = "held-out" if choosing else "test"
+        read = self._cloze_dev if choosing else self._cloze_test
         return self._take(f"Story Cloze {name} stories", read, read, self.settings.max_cloze)
 
     @cached_property
@@ -142,7 +141,8 @@ class Data:
         folder = shipped("data/sample") if self.settings.data_dir == "sample" else Path(self.settings.data_dir)
         if not (path := folder.expanduser() / "pasta_crossed_pairs.jsonl").exists():
             return []
-        read, seen = {first: second for first, second in read_crossed(path)}, HeldOut(self.split.train)
+        read = dict(read_crossed(path))
+        seen = HeldOut(self.split.train)
         kept = [first for first, second in read.items() if len(seen.remove_stories([first, second])) == 2]
         used = self._take("crossed pairs", list(read), kept, self.settings.max_cloze) if kept else []
         return [story for first in used for story in (first, read[first])]
@@ -150,7 +150,8 @@ class Data:
     @cached_property
     def sst2(self) -> list[tuple[str, int]]:
         """What the sentiment model trains on, if it is trained here."""
-        rows, most = sorted(read_sst2(self._file("sst2_train.tsv"))), self.settings.max_sst2
+        rows = sorted(read_sst2(self._file("sst2_train.tsv")))
+        most = self.settings.max_sst2
         return random.Random(self.settings.helper_seed).sample(rows, most) if 0 < most < len(rows) else rows
 
     @cached_property

@@ -24,16 +24,17 @@ import transformers
 from ..basics import InputError, duration
 from ..data.story import Story
 from ..engine.decoding import RULES, write_endings
-from ..engine.loading import load_config
+from ..engine.loading import load_config, pinned
 from ..engine.loop import Stepper
-from ..engine.models import Model, evaluating, fuse_gelu, processes, rounding, window
-from ..engine.packing import Encoded, encode
+from ..engine.models import Model, evaluating, fuse_gelu, processes, window
+from ..engine.packing import Encoded
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer, story_tokens
 from .plan import Plan, Source, shard_size
 from .store import Stage, Work
+from ..method.preferences import preference_examples
 from ..method.scl import unlikelihood
-from ..method.training import story_loss
+from ..method.training import TokenizedExample, preference_loss, tokenize_examples
 from ..settings import Decoding, Training
 
 # %% ../../nbs/3_experiments/12_forecast.ipynb #4f58a8bb
@@ -58,7 +59,8 @@ class Shape:
     @classmethod
     def of(cls, model: Model) -> "Shape":
         """The shape of a model, which may be a skeleton."""
-        head, config = getattr(model.get_output_embeddings(), "weight", None), model.config.get_text_config()
+        head = getattr(model.get_output_embeddings(), "weight", None)
+        config = model.config.get_text_config()
         tables = {*(layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding)), head}
         body = sum(weight.numel() for weight in model.parameters() if weight not in tables)
         return cls(
@@ -109,7 +111,8 @@ def operations(work: Work, shape: Shape, tokens: Tokens) -> dict[str, float]:
 def _stand_in(config: Any, writes: bool) -> Model:
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    layers, kept = text.num_hidden_layers, min(2, text.num_hidden_layers)
+    layers = text.num_hidden_layers
+    kept = min(2, layers)
     for name, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == layers and name != "architectures":
             setattr(text, name, value[:kept])
@@ -135,36 +138,35 @@ def probe(
     config: Any, writes: bool, tokenizer: Tokenizer, stories: Sequence[Story], bf16: bool = True
 ) -> dict[str, float]:
     """Seconds an operation for each kind of pass, and seconds a weight for the optimiser."""
-    model, scale = _stand_in(config, writes), 16 if torch.cuda.is_available() else 1
-    shape, some = (
-        Shape.of(model),
-        [replace(stories[n % len(stories)], id=str(n), negatives={}) for n in range(32 * scale)],
-    )
+    model = _stand_in(config, writes)
+    shape = Shape.of(model)
+    scale = 16 if torch.cuda.is_available() else 1
+    some = [replace(stories[n % len(stories)], id=str(n), negatives={}) for n in range(32 * scale)]
     if not writes:
         ids = torch.full((16 * scale, 64), 5, device=model.device)
-        with rounding(bf16), evaluating(model):
+        with evaluating(model, bf16):
             seconds = min(_timed(lambda: model(input_ids=ids)) for _ in range(2)) / (2 * ids.numel() * shape.body)
         return {"score": seconds, "train": seconds, "step": 0.0}
     work = Work("score", "", some[: 12 * scale])
-    encoded, forward = (
-        encode(tokenizer, work.stories, window(model)),
-        operations(work, shape, Tokens.of(tokenizer, work))["score"],
-    )
-    stepper = Stepper(model, story_loss(unlikelihood, 1.0), Training(bf16=bf16))
-    stepper([Encoded("warm-up", [5], [[5]])], 0, 0.0)
-    step = _timed(lambda: stepper([Encoded("idle", [5], [[5]])], 0, 0.0))
+    encoded = tokenize_examples(tokenizer, preference_examples(work.stories), window(model))
+    forward = operations(work, shape, Tokens.of(tokenizer, work))["score"]
+    idle = [TokenizedExample("idle", [Encoded("idle", [5], [[5]])])]
+    stepper = Stepper(model, preference_loss(unlikelihood, 1.0), Training(bf16=bf16))
+    stepper(idle, 0, 0.0)  # to warm up
+    step = _timed(lambda: stepper(idle, 0, 0.0))
     model.train()
     rates = {
         "step": step / shape.weights,
         "train": max(0, _timed(lambda: stepper(encoded, 0, 0.0)) - step) / (3 * forward),
     }
-    short, taken = [replace(story, context=(f"{n}",)) for n, story in enumerate(some * 2)], []
-    with rounding(bf16), evaluating(model):
+    short = [replace(story, context=(f"{n}",)) for n, story in enumerate(some * 2)]
+    taken = []
+    with evaluating(model, bf16):
         for rows in 1, 4, len(short):  # the first only warms up
             options = Decoding(stop="eos", max_new_tokens=min(rows, 3), bf16=bf16)
             seconds = _timed(partial(write_endings, model, tokenizer, short[:rows], options, RULES["greedy"]))
             taken.append(seconds / 3 / (shape.body + shape.head))
-        rates["score"] = _timed(lambda: log_likelihoods(model, tokenizer, work.stories)) / forward
+        rates["score"] = _timed(lambda: log_likelihoods(model, tokenizer, work.stories, bf16=bf16)) / forward
     each = max(0, taken[2] - taken[1]) / (len(short) - 4)
     return rates | {"write": each / 2, "stream": max(0, taken[1] - 4 * each)}
 
@@ -193,7 +195,7 @@ def origin(source: Source) -> str:
         return source
     return origin(source.work[0].model if source.work else next(iter(source.inputs.values())))
 
-# %% ../../nbs/3_experiments/12_forecast.ipynb #8313b457
+# %% ../../nbs/3_experiments/12_forecast.ipynb #8296a04c
 _SLACK = 1.25  # freed memory is not all reused
 # Seconds an operation before any probe: right only in proportion, which is enough for `Clock`.
 _USUAL = {"train": 1e-11, "score": 0.9e-11, "write": 1.2e-11, "stream": 4e-10, "step": 2e-9}
@@ -203,52 +205,46 @@ class Forecast:
     """The cost of each of a plan's stages. Without `probing`, times are only in proportion."""
 
     def __init__(self, plan: Plan, probing: bool) -> None:
-        self.plan, self.settings, self.tokenizer = plan, plan.settings, plan.tokenizer(plan.settings.model)
+        self.plan = plan
+        self.settings = plan.settings
+        self.tokenizer = plan.tokenizer(plan.settings.model)
         self.probing = probing
-        self.resident = psutil.Process().memory_info().rss * (not torch.cuda.is_available())
-        writers, some = (self.settings.model, self.settings.counterfactual_model), plan.data.scored
+        self.resident = 0 if torch.cuda.is_available() else psutil.Process().memory_info().rss
+        writers = (self.settings.model, self.settings.counterfactual_model)
         self.shape = cache(lambda name: Shape.of(_skeleton(load_config(name), name in writers)))
-        self.rates = cache(
-            lambda name: (
-                probe(load_config(name), name in writers, self.tokenizer, some, self.settings.bf16)
-                if probing
-                else _USUAL
-            )
-        )
+        self.rates = cache(lambda name: self._rates(load_config(name), name in writers))
+
+    def _rates(self, config: Any, writes: bool) -> dict[str, float]:
+        if not self.probing:
+            return _USUAL
+        return probe(config, writes, self.tokenizer, self.plan.data.scored, self.settings.bf16)
 
     def _work(self, work: Work, facts: Mapping[str, Any]) -> Cost:
-        name, tokens = origin(work.model), Tokens.of(self.tokenizer, work)
-        shape, rates, on_gpu = self.shape(name), self.rates(name), torch.cuda.is_available()
+        shape = self.shape(origin(work.model))
+        rates = self.rates(origin(work.model))
+        tokens = Tokens.of(self.tokenizer, work)
         if work.action == "write" and isinstance(work.model, str):  # an untrained model runs on
             most = self.settings.max_new_tokens
             tokens = replace(
                 tokens, ending=min(most, 1.4 * tokens.ending) if self.settings.stop == "sentence" else most
             )
         seconds = sum(rates[kind] * count for kind, count in operations(work, shape, tokens).items())
-        length, unit = tokens.context + tokens.endings, shape.width * shape.layers
+        length = tokens.context + tokens.endings
+        unit = shape.width * shape.layers
         batch = min(len(work.stories), facts.get("batch_size", 512)) * length
-        held = min(batch, self.settings.micro_tokens or (8192 if on_gpu else 768))
+        held = min(batch, self.settings.micro_tokens or (8192 if torch.cuda.is_available() else 768))
         logits = held * tokens.endings / length * shape.head / shape.width
         if work.action == "train":
             lora = bool(facts["lora_rank"])
-            changed, steps = (
-                shape.weights * (0.01 if lora else 1),
-                work.times * math.ceil(len(work.stories) / facts["batch_size"]),
-            )
-            adapted = min(1, facts.get("lora_layers", shape.layers) / shape.layers)  # gradients stop below these
-            seconds = (
-                seconds * (0.35 + 0.35 * adapted if lora else 1) + steps * rates["step"] * changed
-            ) / self.settings.processes
-            copies = 3 + bool(facts.get("keep_best") or facts.get("patience"))
-            numbers = (
-                copies * changed
-                + shape.head
-                + logits
-                + held * unit * (4 if self.settings.gradient_checkpointing else 20)
-            )
-            return Cost(
-                seconds, 4 * shape.weights, 4 * copies * changed, self.resident + 4 * (shape.weights + numbers) * _SLACK
-            )
+            changed = shape.weights * (0.01 if lora else 1)
+            steps = work.times * math.ceil(len(work.stories) / facts["batch_size"])
+            if lora:  # gradients stop below the adapted layers
+                seconds *= 0.35 + 0.35 * min(1, facts["lora_layers"] / shape.layers or 1)
+            seconds = (seconds + steps * rates["step"] * changed) / self.settings.processes
+            copies = 4 if facts.get("keep_best") or facts.get("patience") else 3
+            activations = held * unit * (4 if self.settings.gradient_checkpointing else 20)
+            numbers = shape.weights + copies * changed + shape.head + logits + activations
+            return Cost(seconds, 4 * shape.weights, 4 * copies * changed, self.resident + 4 * numbers * _SLACK)
         rows = min(_rows(work), self.settings.decode_batch or math.inf)
         numbers = (
             3 * unit * rows * (tokens.context + self.settings.max_new_tokens) if work.action == "write" else logits
@@ -258,18 +254,17 @@ class Forecast:
     @cached_property
     def _judge(self) -> tuple[float, float]:
         """The seconds that the judge takes for a token, and its bytes."""
-        card = self.plan.panel.card
+        card = self.plan.reward.card
         assert card
-        config = load_config(card.files(weights=False))
+        config = load_config(pinned(card.model, card.revision, weights=False))
         shape = Shape.of(_skeleton(config, writes=True))
         body = shape.body * max(card.layers) / shape.layers
-        rate = (
-            probe(config, False, self.tokenizer, self.plan.data.scored, self.settings.bf16) if self.probing else _USUAL
-        )
+        rate = self._rates(config, writes=False)
         return 2 * body * rate["score"], 4 * 1.5 * (body + shape.head)
 
     def _judging(self, work: Work) -> Cost:
-        (seconds, size), tokens = self._judge, Tokens.of(self.tokenizer, work)
+        seconds, size = self._judge
+        tokens = Tokens.of(self.tokenizer, work)
         return Cost(seconds * len(work.stories) * (tokens.context + tokens.endings), memory=self.resident + size)
 
     def __call__(self, stage: Stage) -> Cost:
@@ -281,15 +276,16 @@ class Forecast:
         loaded = sum(4 * self.shape(name).weights for name in {origin(work.model) for work in works})
         return cost + Cost(0.1 + bool(loaded) + loaded / 2e9 + cost.disk / 2e8)
 
-# %% ../../nbs/3_experiments/12_forecast.ipynb #d976ef48
+# %% ../../nbs/3_experiments/12_forecast.ipynb #07ee9196
 def _nearest(path: Path) -> Path:
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
 
 
 def check_disk(cost: Cost, cache_dir: Path, out: Path) -> None:
-    """Refuse a run whose models and one checkpoint do not fit. On another file system, the run folder holds copies."""
-    apart = _nearest(out).stat().st_dev != _nearest(cache_dir).stat().st_dev
-    for folder, needed in (cache_dir, cost.disk + cost.checkpoint), (out, cost.disk * apart):
+    """Refuse a run whose models, with one checkpoint or with their copies in the run folder, do not fit."""
+    together = _nearest(out).stat().st_dev == _nearest(cache_dir).stat().st_dev
+    in_cache = cost.disk + max(cost.checkpoint, cost.disk if together else 0)
+    for folder, needed in (cache_dir, in_cache), (out, cost.disk):
         if needed > (free := shutil.disk_usage(_nearest(folder)).free):
             advice = "free some, try clseg cache prune, or choose another folder"
             raise InputError(
@@ -302,11 +298,15 @@ class Clock:
 
     def __init__(self, costs: Mapping[str, Cost]) -> None:
         self.left = {key: cost.seconds for key, cost in costs.items()}
-        self.total, self.count, self.begun, self.started = sum(self.left.values()), len(costs), 0, time.monotonic()
+        self.total = sum(self.left.values())
+        self.count = len(costs)
+        self.begun = 0
+        self.started = time.monotonic()
 
     def __call__(self, stage: Stage) -> str:
         """The note for a stage's heading."""
-        to_go, self.begun = sum(self.left.values()), self.begun + 1
+        to_go = sum(self.left.values())
+        self.begun += 1
         self.left.pop(stage.key, None)
         pace = (time.monotonic() - self.started) / (self.total - to_go) if self.total > to_go else 0
         estimate = f", about {duration(pace * to_go)} left" if pace else ""

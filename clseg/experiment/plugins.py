@@ -5,108 +5,115 @@
 # %% auto #0
 __all__ = ['TABLES', 'read_plugin', 'Catalogue', 'load_catalogue']
 
-# %% ../../nbs/3_experiments/03_plugins.ipynb #0fc98cc6
-import ast
-import hashlib
+# %% ../../nbs/3_experiments/03_plugins.ipynb #0a3e8693
+import difflib
 import sys
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..basics import InputError, unknown
+from ..basics import InputError, digest, unknown
 from ..engine.decoding import RULES, Rule
 from ..evaluation.measures import MEASURES, Measure
-from ..method.candidates import FILTERS, Filter
+from ..hashing import code_id
 from ..method.objectives import OBJECTIVES, ObjectiveRow
-from ..method.systems import COPIES, NEGATIVES, READY, SYSTEMS, Kind, System
+from ..method.preferences import Filter, Kind
+from ..method.systems import COPIES, FILTERS, HARD, NEGATIVES, READY, SYSTEMS, System
+from ..reward.rewards import REWARDS, Reward
 
-# %% ../../nbs/3_experiments/03_plugins.ipynb #f0b09c5b
-TABLES = ("NEGATIVES", "FILTERS", "OBJECTIVES", "SYSTEMS", "RULES", "MEASURES")
+# %% ../../nbs/3_experiments/03_plugins.ipynb #421e377f
+@dataclass(frozen=True)
+class _Table:
+    built_in: Mapping[str, Any]
+    row: Any  # the type of a row, or None where it is a plain function
+    reserved: tuple[str, ...] = ()  # besides the built-in names
 
 
-def _is_table(value: Any) -> bool:
-    rows = list(value.values()) if isinstance(value, dict) else []
-    return bool(rows) and all(callable(r) or is_dataclass(r) or isinstance(r, dict) and "function" in r for r in rows)
+_COLUMNS = ("fit_good", "fit_wrong", "bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system", "empty")
+TABLES = {
+    "NEGATIVES": _Table(NEGATIVES, Kind),
+    "FILTERS": _Table(FILTERS, Filter),
+    "REWARDS": _Table({}, None, (*REWARDS, "none")),
+    "OBJECTIVES": _Table(OBJECTIVES, ObjectiveRow),
+    "SYSTEMS": _Table(SYSTEMS, System, ("gold", HARD, *READY, *COPIES)),
+    "RULES": _Table(RULES, Rule),
+    "MEASURES": _Table(MEASURES, Measure, _COLUMNS),
+}
 
 
 def read_plugin(path: str, source: bytes) -> dict[str, dict[str, Any]]:
     """Run a plugin's source, and return each of the tables that it may define."""
-    names = vars(module := ModuleType("clseg_plugin"))
-    sys.modules[module.__name__], module.__file__ = module, path or None
+    module = ModuleType("clseg_plugin")
+    module.__file__ = path or None
+    sys.modules[module.__name__] = module
+    names = vars(module)
     exec(compile(source, path, "exec"), names)
-    uses = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)]
-    unread = {node.id for node in uses} - {node.id for node in uses if isinstance(node.ctx, ast.Load)}
-    for name in sorted(unread & names.keys() - {*TABLES}):
-        if _is_table(names[name]):
+    for name, value in names.items():
+        is_near = difflib.get_close_matches(name.upper(), TABLES, cutoff=0.85)
+        if is_near and name not in TABLES and isinstance(value, dict) and is_near[0] not in names:
             raise InputError(f"{path}: {unknown('table', name, TABLES)}")
-    for name in {"FILTERS", "RULES", "MEASURES"} & names.keys() - unread:
-        if not _is_table(names[name]):  # a constant of the plugin's own, which happens to have this name
-            names = names | {name: {}}
+        if name in TABLES and not isinstance(value, Mapping):
+            raise InputError(f"{path}: {name} must be a dict of rows; rename it if it is a constant of your own")
     return {table: names.get(table, {}) for table in TABLES}
 
-# %% ../../nbs/3_experiments/03_plugins.ipynb #1117a759
+# %% ../../nbs/3_experiments/03_plugins.ipynb #6bffceb5
 @dataclass(frozen=True)
 class Catalogue:
     """Everything that an experiment can name."""
 
     negatives: Mapping[str, Kind]
     filters: Mapping[str, Filter]
+    rewards: Mapping[str, Reward]  # a plugin's only
     objectives: Mapping[str, ObjectiveRow]
     systems: Mapping[str, System]
     rules: Mapping[str, Rule]
     measures: Mapping[str, Measure]
     source: bytes = b""  # the plugin file, as it was read
+    plugin_id: str = ""
 
     def code_of(self, function: Callable[..., Any] | None) -> str:
         """The plugin's hash for one of its functions, so that the cache notices an edit; nothing if it is built in."""
-        ours = [getattr(row, "function", None) for table, *_ in _TABLES.values() for row in table.values()]
-        return "" if function in ours else hashlib.sha256(self.source).hexdigest()
+        ours = [getattr(row, "function", None) for table in TABLES.values() for row in table.built_in.values()]
+        return "" if function in ours else self.plugin_id
 
-
-# Each table's built-in rows, the type of a row, and the names that are reserved.
-_TABLES: dict[str, tuple[Mapping[str, Any], Any, Collection[str]]] = {
-    "NEGATIVES": (NEGATIVES, Kind, {"so", "cr", "rs", "gcl", "own"}),
-    "FILTERS": (FILTERS, Filter, {*FILTERS, "duplicates"}),
-    "OBJECTIVES": (OBJECTIVES, ObjectiveRow, {"unlikelihood"}),
-    "SYSTEMS": (SYSTEMS, System, {"control", "gcl", "clseg", "so", "cr", "rs", "own", "gold", *READY, *COPIES}),
-    "RULES": (RULES, Rule, RULES),
-    "MEASURES": (
-        MEASURES,
-        Measure,
-        {*MEASURES, "fit_good", "fit_wrong", "bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system"},
-    ),
-}
-
-# %% ../../nbs/3_experiments/03_plugins.ipynb #a84eb3c0
-def _row(plugin: str, table: str, name: str, entry: Any) -> Any:
+# %% ../../nbs/3_experiments/03_plugins.ipynb #4cfce914
+def _row(plugin: str, title: str, name: str, entry: Any) -> Any:
     """A plugin's entry as a row. Another name for one of our functions keeps that function's row."""
-    ours, kind, reserved = _TABLES[table]
-    if name in reserved or not str(name).isidentifier():
+    table = TABLES[title]
+    if name in {*table.built_in, *table.reserved} or not str(name).isidentifier():
         raise InputError(f"{plugin}: the name '{name}' is built in, or is not letters, digits and underscores")
-    same = [row for row in ours.values() if getattr(row, "function", None) is entry]
+    if table.row is None:
+        if not callable(entry):
+            raise InputError(f"{plugin}: {title}['{name}'] must be a function")
+        return entry
+    row = next((row for row in table.built_in.values() if getattr(row, "function", None) is entry), entry)
     try:
-        row = (
-            same[0] if same else entry if isinstance(entry, kind) else kind(entry) if callable(entry) else kind(**entry)
-        )
+        if not isinstance(row, table.row):
+            row = table.row(row) if callable(row) else table.row(**row)
     except TypeError:
-        wanted = ", ".join(each.name for each in fields(kind))
-        raise InputError(f"{plugin}: {table}['{name}'] must be a function, or a dict with some of: {wanted}") from None
+        wanted = ", ".join(each.name for each in fields(table.row))
+        raise InputError(f"{plugin}: {title}['{name}'] must be a function, or a dict with some of: {wanted}") from None
     return replace(row, label=row.label or name) if isinstance(row, Measure) else row
 
 
-def load_catalogue(plugin: str = "", source: bytes | None = None) -> Catalogue:
-    """The built-in tables, joined by those of the Python file `plugin`."""
-    if plugin and source is None and not Path(plugin).is_file():
-        raise InputError(f"{plugin}: no such plugin file")
-    source = Path(plugin).read_bytes() if plugin and source is None else source or b""
-    tables = {
-        table.lower(): {**_TABLES[table][0], **{name: _row(plugin, table, name, e) for name, e in entries.items()}}
-        for table, entries in read_plugin(plugin, source).items()
-    }
-    catalogue = Catalogue(**tables, source=source)
+def load_catalogue(plugin: str = "", source: bytes = b"", plugin_id: str = "") -> Catalogue:
+    """The built-in tables, joined by those of the Python file `plugin`. A worker is given its source and its hash."""
+    if plugin and not plugin_id:
+        if not Path(plugin).is_file():
+            raise InputError(f"{plugin}: no such plugin file")
+        source = Path(plugin).read_bytes()
+    entries = read_plugin(plugin, source)
+    if plugin and not plugin_id:
+        plugin_id = digest(source.hex(), code_id(entries))
+    tables = {}
+    for title, table in TABLES.items():
+        rows = {name: _row(plugin, title, name, entry) for name, entry in entries[title].items()}
+        tables[title.lower()] = {**table.built_in, **rows}
+    catalogue = Catalogue(**tables, source=source, plugin_id=plugin_id)
     for name, system in catalogue.systems.items():
-        for other in ({*system.negatives} - {*catalogue.negatives}) | ({system.objective} - {*catalogue.objectives}):
-            raise InputError(f"{plugin}: the system '{name}' names '{other}', which is not defined")
+        undefined = ({*system.negatives} - {*catalogue.negatives}) | ({system.objective} - {*catalogue.objectives})
+        if undefined:
+            raise InputError(f"{plugin}: the system '{name}' names '{min(undefined)}', which is not defined")
     return catalogue

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, digest, shipped, unknown
+from ..migrations import retired
 from ..settings import SETTINGS, MachineSettings, Settings, parse
 
 # %% ../../nbs/3_experiments/02_presets.ipynb #afbd9d9a
@@ -29,7 +30,7 @@ def load_settings(preset: str = "sample", /, **changes: Any) -> Settings:
     """A preset's settings with `changes` applied, each parsed and checked."""
     known = presets()
     if preset not in known:
-        raise unknown("preset", preset, known)
+        raise retired("preset", preset) or unknown("preset", preset, known)
     return Settings.parsed(known[preset] | changes)
 
 # %% ../../nbs/3_experiments/02_presets.ipynb #c631f654

@@ -6,6 +6,8 @@
 __all__ = ['validations_of', 'winner', 'tuned']
 
 # %% ../../nbs/3_experiments/07_tuning.ipynb #2466b533
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -16,15 +18,19 @@ from ..basics import digest, notice
 from ..engine.checkpoints import Log
 from ..engine.loop import shortfall
 from .plan import Plan
-from .store import Role, Stage, Work, link_model
+from .store import Role, Stage, Work, copy_model
 from ..method.training import validation_scores
 
-# %% ../../nbs/3_experiments/07_tuning.ipynb #f47da864
+# %% ../../nbs/3_experiments/07_tuning.ipynb #209322c9
 def _validated(plan: Plan, trial: Stage[Log], values: str) -> Stage[dict[str, float]]:
+    """A trial's validation scores, or none if it diverged."""
     stories = plan.data.validation
 
     def compute(folder: Path) -> dict[str, float]:
-        return validation_scores(*plan.load(trial), stories, plan.settings.micro_tokens)
+        if not plan.store.has(trial):
+            return {}
+        found = validation_scores(*plan.load(trial), stories, plan.settings.micro_tokens, plan.settings.bf16)
+        return found if math.isfinite(found["validation/loss"]) else {}
 
     details = {"role": Role.VALIDATION, "subject": values, "work": [Work("score", trial, stories)]}
     return plan.stage(
@@ -38,8 +44,11 @@ def validations_of(stage: Stage) -> list[Stage[dict[str, float]]]:
 
 
 def winner(plan: Plan, validations: Sequence[Stage[dict[str, float]]]) -> Stage[dict[str, float]]:
-    """The first of the best."""
-    return min(validations, key=lambda stage: shortfall(plan.result(stage), plan.settings.select_by))
+    """The first of the best among the trials that did not diverge."""
+    finite = [stage for stage in validations if plan.result(stage)]
+    if not finite:
+        raise FloatingPointError(f"every trial diverged: {'; '.join(stage.subject for stage in validations)}")
+    return min(finite, key=lambda stage: shortfall(plan.result(stage), plan.settings.select_by))
 
 # %% ../../nbs/3_experiments/07_tuning.ipynb #2f22f966
 def tuned(plan: Plan, build: Callable[[Plan, str], Stage[Log]]) -> Stage[Log]:
@@ -57,15 +66,19 @@ def tuned(plan: Plan, build: Callable[[Plan, str], Stage[Log]]) -> Stage[Log]:
     validations = []
     for combination in product(*sweep.values()):
         values = dict(zip(sweep, combination, strict=True))
-        trial = replace(
-            under("".join(f"-{name}{value:g}" for name, value in values.items()), **values), role=Role.TRIAL
-        )
+        suffix = "".join(f"-{name}{value:g}" for name, value in values.items())
+        trial = replace(under(suffix, **values), role=Role.TRIAL)
         validations.append(_validated(plan, trial, ", ".join(f"{name} {value:g}" for name, value in values.items())))
 
     def compute(folder: Path) -> Log:
         best = winner(plan, validations)
+        for stage in validations:
+            if not plan.result(stage):
+                warnings.warn(
+                    f"{first.subject}: the trial with {stage.subject} diverged, and is left out", stacklevel=1
+                )
         notice(f"{first.subject}: {best.subject} is best on validation stories")
-        link_model(Path(plan.path(best.inputs["model"])), folder / "model")
+        copy_model(Path(plan.path(best.inputs["model"])), folder / "model")
         return plan.result(best.inputs["model"])
 
     sources = {f"trial {number}": stage for number, stage in enumerate(validations)}

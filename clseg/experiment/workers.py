@@ -54,12 +54,15 @@ class Workers:
     """Processes that wait for stages to make, until `close` or the end of this process."""
 
     def __init__(self, plan: Plan) -> None:
-        settings, command, self.jobs = plan.settings, launch_command(plan.settings), count()
+        settings = plan.settings
+        command = launch_command(settings)
+        self.jobs = count()
         self.folder = folder = plan.store.root / "workers" / f"run-{secrets.token_hex(10)}"
         make_folder(folder)
         alive = FileLock(folder / "alive", thread_local=False)
         alive.acquire()
         read = {"data": plan.data.snapshot(), "plugin": plan.catalogue.source.hex(), "revisions": plan.revisions}
+        read["plugin_id"] = plan.catalogue.plugin_id
         write_json(folder / "run.json", {"settings": settings.as_given(), **read})
         (folder / "worker.py").write_text("from clseg.experiment.pipeline import work; import sys; work(sys.argv[1])")
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // settings.processes))}
@@ -72,14 +75,21 @@ class Workers:
     def make(self, stages: Sequence[Stage], folder: Path | None = None) -> None:
         """Have them fill one stage's `folder` together or, with none, each build some of the stages."""
         free_the_gpu()
-        number, failure = next(self.jobs), self.folder / "failure.json"
+        number = next(self.jobs)
+        failure = self.folder / "failure.json"
         write_json(self.folder / f"job{number}.json", {"keys": [s.key for s in stages], "folder": str(folder or "")})
         # Each worker's report says how many workers there are.
         while not (done := [*self.folder.glob(f"done{number}-*.json")]) or len(done) < read_json(done[0]):
-            if failure.exists() or self.process.poll() is not None:
-                self.relay.join(0 if failure.exists() else 5)
-                cause = read_json(failure) if failure.exists() else f"they ended with status {self.process.returncode}"
-                raise ChildProcessError(f"the workers of '{stages[0].name}' failed: {cause}")
+            ended = self.process.poll() is not None
+            if failure.exists():
+                found = read_json(failure)
+                kind = FloatingPointError if found["diverged"] else ChildProcessError
+                raise kind(f"the workers of '{stages[0].name}' failed: {found['cause']}")
+            if ended:
+                self.relay.join(5)
+                raise ChildProcessError(
+                    f"the workers of '{stages[0].name}' ended with status {self.process.returncode}"
+                )
             time.sleep(0.02)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from ..basics import derive_seed
 from ..data.story import Story, fingerprint
-from .counterfactual import Writer, rewrite_last_event
+from .counterfactual import Completer, rewrite_last_event
 from .sentiment import Labeller, tagged
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #b8d637da
@@ -32,9 +32,10 @@ class Candidate:
 Negative = Candidate  # the paper's word
 
 
-def written_for(altered: Sequence[Story], writer: Writer, source: str) -> list[Negative]:
-    """Have `writer` end each altered story."""
-    return [Negative(s.id, text, source, s.context) for s, text in zip(altered, writer(altered), strict=True)]
+def written_for(altered: Sequence[Story], complete: Completer, source: str) -> list[Candidate]:
+    """Have a model end each altered story."""
+    texts = complete(altered)
+    return [Candidate(story.id, text, source, story.context) for story, text in zip(altered, texts, strict=True)]
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #659a93f9
 def reorder(story: Story, seed: int, so_identity: bool = False) -> Story | None:
@@ -48,18 +49,18 @@ def reorder(story: Story, seed: int, so_identity: bool = False) -> Story | None:
             return replace(story, context=context)
 
 
-def shuffled_order(stories: Sequence[Story], base: Writer, seed: int, so_identity: bool = False) -> list[Negative]:
+def shuffled_order(stories: Sequence[Story], base: Completer, seed: int, so_identity: bool = False) -> list[Candidate]:
     """SO: the base model's ending for the context in a shuffled order."""
     altered = [reorder(story, seed, so_identity) for story in stories]
     return written_for([story for story in altered if story], base, "base")
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #b95b7eea
-def counterfactual_rewriting(stories: Sequence[Story], base: Writer, counterfactual: Writer) -> list[Negative]:
+def counterfactual_rewriting(stories: Sequence[Story], base: Completer, counterfactual: Completer) -> list[Candidate]:
     """CR: the base model's ending for a context whose last event went another way."""
     return written_for(rewrite_last_event(stories, counterfactual), base, "base")
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #6481ae41
-def reverse_sentiment(stories: Sequence[Story], reverser: Writer, sentiment: Labeller | None) -> list[Negative]:
+def reverse_sentiment(stories: Sequence[Story], reverser: Completer, sentiment: Labeller | None) -> list[Candidate]:
     """RS: the reversed model's ending, asked for the sentiment that the context does not have."""
     if sentiment is None:
         return written_for(stories, reverser, "reverser")
@@ -68,12 +69,12 @@ def reverse_sentiment(stories: Sequence[Story], reverser: Writer, sentiment: Lab
     return [replace(negative, tag=tag) for negative, tag in zip(negatives, tags, strict=True)]
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #0f40be10
-def is_usable(negative: Negative, story: Story) -> bool:
+def is_usable(negative: Candidate, story: Story) -> bool:
     """False for an empty negative or the gold ending itself: equation 4 would push against the right answer."""
     return fingerprint(negative.text) not in {"", fingerprint(story.ending)}
 
 
-def attach(stories: Sequence[Story], negatives: Iterable[Negative], filter_negatives: bool = True) -> list[Story]:
+def attach(stories: Sequence[Story], negatives: Iterable[Candidate], filter_negatives: bool = True) -> list[Story]:
     """Join negatives to the *original* stories by id, in place of any that they had."""
     by_id = {story.id: story for story in stories}
     texts: dict[str, list[str]] = {story.id: [] for story in stories}
@@ -108,15 +109,16 @@ def _replace(words: list[str], die: random.Random, vocabulary: list[str]) -> lis
     return [die.choice(vocabulary) if place in places else word for place, word in enumerate(words)]
 
 # %% ../../nbs/1_paper/04_negatives.ipynb #db59dc9c
-def generic(stories: Sequence[Story], seed: int, gcl_cumulative: bool = False) -> list[Negative]:
+def generic(stories: Sequence[Story], seed: int, gcl_cumulative: bool = False) -> list[Candidate]:
     """GCL: three corruptions of the gold ending, with words shuffled, dropped and replaced."""
     vocabulary = sorted(word for story in stories for word in story.ending.split())
     edits = {"shuffle": _swap if gcl_cumulative else _shuffle, "drop": _drop, "replace": _replace}
     negatives = []
     for story in stories:
-        die, words = random.Random(derive_seed(seed, story.id)), story.ending.split()
+        die = random.Random(derive_seed(seed, story.id))
+        words = story.ending.split()
         for name, edit in edits.items():
             edited = edit(words, die, vocabulary)
-            negatives.append(Negative(story.id, " ".join(edited), name))
+            negatives.append(Candidate(story.id, " ".join(edited), name))
             words = edited if gcl_cumulative else words
     return negatives

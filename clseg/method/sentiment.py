@@ -27,13 +27,13 @@ from ..settings import Training
 Labeller = Callable[[Sequence[str]], list[int]]
 
 
-def labeller(model: Model, tokenizer: Tokenizer, name: str = "") -> Labeller:
+def labeller(model: Model, tokenizer: Tokenizer, name: str = "", bf16: bool = False) -> Labeller:
     """A function from texts to 0 (negative) or 1 (positive), from any two-class sentiment model."""
     names = model.config.id2label
     if len(names) != 2:
         raise InputError(f"a sentiment model needs two classes, but {model.name_or_path} has {len(names)}")
     positive = 0 if names[0].lower().startswith("pos") else 1
-    return lambda texts: [int(label == positive) for label in classify(model, tokenizer, texts, name=name)]
+    return lambda texts: [int(label == positive) for label in classify(model, tokenizer, texts, name=name, bf16=bf16)]
 
 # %% ../../nbs/1_paper/02_sentiment.ipynb #55dbfaf3
 @dataclass(frozen=True)

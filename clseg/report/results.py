@@ -10,6 +10,7 @@ __all__ = ['per_story', 'means', 'read_negatives', 'negative_quality', 'filter_c
 import json
 import math
 import platform
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -20,28 +21,31 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..basics import FORMAT, InputError, plain_fields, write_json, write_jsonl, write_text
+from ..basics import FORMAT, InputError, notice, plain_fields, write_json, write_jsonl, write_text
 from ..data.readers import preference_rows
+from ..engine.decoding import save_decoding
 from ..engine.models import hardware
 from ..evaluation.measures import MEASURES, PerStory, distinct, error_tags, inspect_negatives, overlap
 from ..evaluation.significance import compare, verdict
-from ..experiment.arms import Arm
+from ..experiment.flow import chain_of
+from ..experiment.measuring import Variant
 from ..experiment.pipeline import Pipeline
-from ..experiment.recipes import chain_of
-from ..experiment.store import Role, Stage, link_model
+from ..experiment.store import Role, Stage, copy_model
 from ..experiment.tuning import validations_of, winner
-from ..method.negatives import Negative, attach, is_usable
+from ..method.negatives import Candidate, attach, is_usable
 from ..method.systems import COPIES, HARD, READY
-from .runs import earlier_run, remove_ours
+from ..migrations import migrated_settings
+from .runs import collapse, earlier_run, remove_ours, set_aside
+from ..settings import MachineSettings
 
 # %% ../../nbs/4_reports/01_results.ipynb #8fcf3467
-def per_story(pipeline: Pipeline, arm: Arm) -> PerStory:
-    """Every measure of one arm, story by story."""
+def per_story(pipeline: Pipeline, variant: Variant) -> PerStory:
+    """Every measure of one variant, story by story."""
     scores: PerStory = {}
-    for function, stage in arm.measures.items():
+    for function, stage in variant.measures.items():
         result = pipeline.plan.result(stage)
         scores |= result[pipeline.settings.recipe][1] if function is overlap else result
-    judged = zip(pipeline.data.judged, pipeline.plan.result(arm.endings), scores["contradiction"], strict=False)
+    judged = zip(pipeline.data.judged, pipeline.plan.result(variant.endings), scores["contradiction"], strict=False)
     tags = [error_tags(story, text, bool(flag)) for story, text, flag in judged]
     scores |= {f"tag_{name}": [100.0 * row[name] for row in tags] for name in tags[0]}
     return scores
@@ -55,9 +59,9 @@ def means(scores: PerStory) -> dict[str, float]:
     return found
 
 # %% ../../nbs/4_reports/01_results.ipynb #02e1f92e
-def _summary(pipeline: Pipeline, arm: Arm, scores: PerStory) -> dict[str, Any]:
-    texts = pipeline.plan.result(arm.endings)
-    recipes = {name: overall for name, (overall, _) in pipeline.plan.result(arm.measures[overlap]).items()}
+def _summary(pipeline: Pipeline, variant: Variant, scores: PerStory) -> dict[str, Any]:
+    texts = pipeline.plan.result(variant.endings)
+    recipes = {name: overall for name, (overall, _) in pipeline.plan.result(variant.measures[overlap]).items()}
     variety = {f"distinct{n}": distinct(texts, n) for n in (1, 2)}
     return recipes[pipeline.settings.recipe] | means(scores) | variety | {"recipes": recipes}
 
@@ -69,7 +73,7 @@ def _over_seeds(rows: list[Any]) -> Any:
     return fmean(rows) if isinstance(rows[0], float) else rows[0]
 
 # %% ../../nbs/4_reports/01_results.ipynb #fc14c69b
-def read_negatives(pipeline: Pipeline) -> dict[str, list[Negative]]:
+def read_negatives(pipeline: Pipeline) -> dict[str, list[Candidate]]:
     """The negatives of each kind."""
     return {kind: pipeline.plan.result(stage) for kind, stage in pipeline.negatives.items()}
 
@@ -81,7 +85,9 @@ def negative_quality(pipeline: Pipeline) -> dict[str, dict[str, int]]:
     """For each kind, the counts of `inspect_negatives` and how many were trained on."""
     if pipeline in _inspected:  # the notebook shows it, and then the report does
         return _inspected[pipeline]
-    stories, quality, base = {story.id: story for story in pipeline.data.train}, {}, {}
+    stories = {story.id: story for story in pipeline.data.train}
+    quality = {}
+    base = {}
     if pipeline.base_endings:
         base = dict(zip(stories, pipeline.plan.result(pipeline.base_endings), strict=False))
     for kind, negatives in read_negatives(pipeline).items():
@@ -119,101 +125,148 @@ def tuning(pipeline: Pipeline) -> list[dict[str, Any]]:
         for trial in validations_of(stage)
     ]
 
-# %% ../../nbs/4_reports/01_results.ipynb #806a1c36
+# %% ../../nbs/4_reports/01_results.ipynb #210c0917
+def _collapses(pipeline: Pipeline, label: str) -> str:
+    """A sentence for each of a system's variants, and of the baseline's, that has collapsed."""
+    sentences = ""
+    for variant in pipeline.variants:
+        if variant.label in {label, pipeline.baseline} and (cause := collapse(pipeline.plan.result(variant.endings))):
+            who = "It has" if variant.label == label else "The baseline has"
+            sentences += f"{who} collapsed: {cause}, so read them before the figures. "
+    return sentences
+
+
+def _warnings(pipeline: Pipeline) -> list[str]:
+    """What was warned of during the run. Of warnings that differ only in their story, the first stands for all."""
+    given = [
+        *pipeline.warnings,
+        *(text for stage in pipeline.stages.values() for text in pipeline.plan.warnings(stage)),
+    ]
+    alike: dict[str, list[str]] = {}
+    for text in dict.fromkeys(given):
+        alike.setdefault(re.sub(r"^story .*?: (.*)", lambda found: re.sub(r"\d", "", found[1]), text), []).append(text)
+    return [f"{first} (and {len(rest)} more like it)" if rest else first for first, *rest in alike.values()]
+
+
 def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any]:
-    """The content of metrics.json, given each arm's `per_story` scores."""
-    rows: dict[str, list[Arm]] = {}
-    for arm in pipeline.arms:
-        rows.setdefault(arm.label, []).append(arm)
-    summaries = {arm.name: _summary(pipeline, arm, scores[arm.name]) for arm in pipeline.arms}
+    """The content of metrics.json, given each variant's `per_story` scores."""
+    rows: dict[str, list[Variant]] = {}
+    for variant in pipeline.variants:
+        rows.setdefault(variant.label, []).append(variant)
+    summaries = {variant.name: _summary(pipeline, variant, scores[variant.name]) for variant in pipeline.variants}
     stacked = {
-        label: {measure: np.array([scores[arm.name][measure] for arm in arms]) for measure in scores[arms[0].name]}
-        for label, arms in rows.items()
+        label: {
+            measure: np.array([scores[variant.name][measure] for variant in variants])
+            for measure in scores[variants[0].name]
+        }
+        for label, variants in rows.items()
     }
-    measures, checks = pipeline.plan.catalogue.measures, pipeline.having(Role.ACCURACY)
-    baseline, primary = pipeline.baseline, pipeline.settings.primary
+    measures = pipeline.plan.catalogue.measures
+    checks = pipeline.having(Role.ACCURACY)
+    baseline = pipeline.baseline
+    primary = pipeline.settings.primary
     differences = compare(stacked, measures, baseline, primary) if baseline in rows else []
     added = {name: vars(row) | {"function": None} for name, row in measures.items() if name not in MEASURES}
     contrasted = [
-        label for label, arms in rows.items() if arms[0].system not in {*READY, *COPIES} and label != baseline
+        label for label, variants in rows.items() if variants[0].system not in {*READY, *COPIES} and label != baseline
     ]
     contrasted.sort(key=lambda label: rows[label][0].system not in {"clseg", HARD})
     return {
         "format": FORMAT,
-        "verdict": {label: verdict(label, differences, measures, primary) for label in contrasted if differences},
+        "verdict": {
+            label: _collapses(pipeline, label) + verdict(label, differences, measures, primary)
+            for label in contrasted
+            if differences
+        },
         "baseline": baseline,
         "primary": primary if any(primary in row for row in stacked.values()) else "",
-        "about": {label: arms[0].about for label, arms in rows.items()},
+        "about": {label: variants[0].about for label, variants in rows.items()},
         "systems": {
-            label: _over_seeds([summaries[arm.name] for arm in arms])
-            | {"system": arms[0].system, "alpha": arms[0].alpha, "runs": [arm.name for arm in arms]}
-            for label, arms in rows.items()
+            label: _over_seeds([summaries[variant.name] for variant in variants])
+            | {"system": variants[0].system, "alpha": variants[0].alpha, "runs": [variant.name for variant in variants]}
+            for label, variants in rows.items()
         },
-        "seeds": {arm.name: summaries[arm.name] for arm in pipeline.arms if len(rows[arm.label]) > 1},
+        "seeds": {
+            variant.name: summaries[variant.name] for variant in pipeline.variants if len(rows[variant.label]) > 1
+        },
         "differences": [vars(difference) | {"detected": difference.detected} for difference in differences],
         "yardsticks": {
             name: means({key: value for stage in stages for key, value in pipeline.plan.result(stage).items()})
-            for name, stages in pipeline.yardsticks.items()
+            for name, stages in pipeline.known_endings.items()
         },
         "negatives": negative_quality(pipeline),
         "filters": filter_counts(pipeline),
         "data": data_counts(pipeline),
         **({"sentiment_accuracy": pipeline.plan.result(checks[0])} if checks else {}),
         **({"tuning": trials} if (trials := tuning(pipeline)) else {}),
+        **({"warnings": warned} if (warned := _warnings(pipeline)) else {}),
         **({"measures": added} if added else {}),
     }
 
 # %% ../../nbs/4_reports/01_results.ipynb #7ff16745
 def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
     """All that is needed to tell how a run was made. Each stage's facts hold its data hashes and its seed."""
-    settings, done = pipeline.settings, {k: s for k, s in pipeline.stages.items() if pipeline.store.has(s)}
+    done = {key: stage for key, stage in pipeline.stages.items() if pipeline.store.has(stage)}
     packages = ("clseg", "torch", "transformers", "accelerate", "peft", "nltk", "vaderSentiment", "sentencex")
     return {
         "format": FORMAT,
         "identity": pipeline.identity,
         "finished": finished,
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
-        "settings": settings.as_given(),
+        "settings": pipeline.settings.as_given(),
+        "baseline": pipeline.baseline,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
         "revisions": pipeline.plan.revisions,
-        "judge": pipeline.plan.panel.card,
+        "judge": pipeline.plan.reward.card,
         "hardware": hardware(),
         "stages": {key: pipeline.store.record(stage) for key, stage in done.items()},
     }
 
-# %% ../../nbs/4_reports/01_results.ipynb #4ff506a8
+# %% ../../nbs/4_reports/01_results.ipynb #1af76cd0
+def _asks_the_same(before: dict[str, Any], pipeline: Pipeline) -> bool:
+    """Whether a manifest has this run's settings, as far as they can alter the results."""
+    then = migrated_settings(before["settings"])
+    now = json.loads(json.dumps(pipeline.settings.as_given()))
+    decisive = (then.keys() & now.keys()) - {*vars(MachineSettings()), "download"}
+    same_baseline = before.get("baseline", pipeline.baseline) == pipeline.baseline
+    return same_baseline and all(then[name] == now[name] for name in decisive)
+
+
 def claim(out: Path, pipeline: Pipeline) -> None:
-    """Mark `out` as this run's, unless it holds another finished run or files that are not a run's."""
+    """Mark `out` as this run's, unless it holds a finished run with other settings, or files that are not a run's."""
     before = earlier_run(out)
     if before and before["identity"] == pipeline.identity:
         return
     if before and before["finished"]:
-        cause = "holds a finished run with other data or settings, or with results that this release has corrected"
-        raise InputError(f"{out}: {cause}; choose another folder")
+        if not _asks_the_same(before, pipeline):
+            raise InputError(f"{out}: holds a finished run with other settings; choose another folder")
+        moved = set_aside(out, before["identity"])
+        notice(f"{out}: an input or clseg itself has changed, so the earlier results are now in {moved}")
     remove_ours(out)
     write_json(out / "manifest.json", manifest(pipeline, finished=False))
 
 # %% ../../nbs/4_reports/01_results.ipynb #ed0ef611
-def model_card(name: str, pipeline: Pipeline, results: dict[str, Any], scores: dict[str, Any]) -> str:
+def model_card(name: str, pipeline: Pipeline, results: dict[str, Any], scores: dict[str, Any], usage: str) -> str:
     """A README for a trained model: its data, settings and scores."""
     shown = ("fit", "cloze", "cloze_no_context", "contradiction", "perplexity", "rougeL_f", "meteor")
     rows = "".join(f"| {key} | {scores[key]:.2f} |\n" for key in shown if key in scores)
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n# {name}\n\n"
-        f"`{pipeline.settings.model}`, trained by clseg to write the last sentence of a story. "
-        "Give it the context's sentences joined by spaces, or use `clseg generate`.\n\n"
+        f"`{pipeline.settings.model}`, trained by clseg to write the ending of a story.\n\n"
         f"| measure | score |\n|---|---|\n{rows}\nOverlap signature: `{scores['signature']}`\n\n"
+        f"{usage}\n"
         f"## Data\n```json\n{json.dumps(results['data'], indent=1)}\n```\n"
         f"## Settings\n```json\n{json.dumps(pipeline.settings.as_given(), indent=1)}\n```\n"
     )
 
 # %% ../../nbs/4_reports/01_results.ipynb #b7aff64e
-def _how(negative: Negative) -> str:
+def _how(negative: Candidate) -> str:
     return f"{negative.text} [{' '.join(negative.context) if negative.context else negative.source}]"
 
 
 def _write_negatives(out: Path, pipeline: Pipeline) -> None:
-    stories, rows = pipeline.data.train, [(kind, n) for kind, found in read_negatives(pipeline).items() for n in found]
+    stories = pipeline.data.train
+    rows = [(kind, n) for kind, found in read_negatives(pipeline).items() for n in found]
     write_jsonl(out / "negatives.jsonl", ({"id": n.id, "kind": kind, **vars(n)} for kind, n in rows))
     examples = [
         plain_fields(s) | {"negatives": [(kind, _how(n)) for kind, n in rows if n.id == s.id]} for s in stories[:3]
@@ -233,22 +286,26 @@ def _losses(pipeline: Pipeline, stage: Stage) -> list[dict[str, float]]:
 
 def write_results(out: Path, pipeline: Pipeline) -> None:
     """Fill an empty folder from the finished stages."""
-    plan, stories = pipeline.plan, pipeline.data.scored
-    scores = {arm.name: per_story(pipeline, arm) for arm in pipeline.arms}
-    results, logs = metrics(pipeline, scores), {}
+    plan = pipeline.plan
+    stories = pipeline.data.scored
+    scores = {variant.name: per_story(pipeline, variant) for variant in pipeline.variants}
+    results = metrics(pipeline, scores)
+    logs = {}
     write_jsonl(out / "stories.jsonl", stories)
     _write_negatives(out, pipeline)
-    for arm in pipeline.arms:
-        texts = zip(stories, plan.result(arm.endings), strict=True)
-        write_jsonl(out / "endings" / f"{arm.name}.jsonl", ({"id": s.id, "ending": text} for s, text in texts))
-        write_json(out / "scores" / f"{arm.name}.json", {"format": FORMAT, "scores": scores[arm.name]}, None)
-        if isinstance(arm.model, Stage):
-            logs[arm.name] = _losses(pipeline, arm.model)
-            link_model(Path(plan.path(arm.model)), out / "models" / arm.name)
-            own = results["seeds"].get(arm.name) or results["systems"][arm.label]
-            write_text(out / "models" / arm.name / "README.md", model_card(arm.name, pipeline, results, own))
+    for variant in pipeline.variants:
+        texts = zip(stories, plan.result(variant.endings), strict=True)
+        write_jsonl(out / "endings" / f"{variant.name}.jsonl", ({"id": s.id, "ending": text} for s, text in texts))
+        write_json(out / "scores" / f"{variant.name}.json", {"format": FORMAT, "scores": scores[variant.name]}, None)
+        if isinstance(variant.model, Stage):
+            logs[variant.name] = _losses(pipeline, variant.model)
+            folder = out / "models" / variant.name
+            copy_model(Path(plan.path(variant.model)), folder)
+            usage = save_decoding(folder, plan.tokenizer(variant.model), plan.config(variant.decoding))
+            own = results["seeds"].get(variant.name) or results["systems"][variant.label]
+            write_text(folder / "README.md", model_card(variant.name, pipeline, results, own, usage))
     for stage in pipeline.having(Role.HELPER):
         if stage.subject != "base" or "ft" not in logs:
-            link_model(Path(plan.path(stage)), out / "helpers" / stage.subject)
+            copy_model(Path(plan.path(stage)), out / "helpers" / stage.subject)
     write_json(out / "losses.json", {"format": FORMAT, "systems": logs}, None)
     write_json(out / "metrics.json", results)

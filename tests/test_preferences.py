@@ -9,10 +9,11 @@ import clseg
 from clseg.data.story import CAKE
 from clseg.engine.packing import encode
 from clseg.engine.scoring import score_endings
-from clseg.method.lessons import Lesson, choose_positives, laid_out, misfits, of_like_length, read_teacher
-from clseg.method.negatives import Negative
+from clseg.method.extras import too_long_or_short
+from clseg.method.negatives import Candidate
 from clseg.method.objectives import OBJECTIVES
-from clseg.method.training import story_loss
+from clseg.method.preferences import best_samples, fitting, merge_positives, preference_example, read_teacher
+from clseg.method.training import TokenizedExample, preference_loss
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
@@ -21,10 +22,10 @@ def test_the_loss_is_the_mean_over_positives(name, tiny):
     (whole,) = encode(tokenizer, [CAKE], 256)
     reference = [-30.0, -20.0, -25.0, -40.0]
     batch = [
-        Lesson(**vars(whole), good=2, reference=reference),
-        Lesson("a", whole.context, whole.endings[:1], 1, [-9.0]),
+        TokenizedExample("cake", [whole], 2, reference),
+        TokenizedExample("a", [replace(whole, endings=whole.endings[:1])], 1, [-9.0]),
     ]
-    found = story_loss(objective, 0.5)(model, batch)
+    found = preference_loss(objective, 0.5)(model, batch)
     turns = [clseg.Story("a", CAKE.context, good, {"cr": cr, "rs": rs}) for good in (CAKE.ending, so)]
     scores = score_endings(model, encode(tokenizer, turns, 256), packed=False)
     wanted = objective(replace(scores, reference=torch.tensor(reference)[torch.tensor([[0, 2, 3], [1, 2, 3]])]), 0.5)
@@ -52,7 +53,7 @@ def test_one_positive_trains_as_a_gold_ending_does(objective, tiny_models):
         ({"lora_layers": 1}, "set lora_rank"),
     ],
 )
-def test_train_refuses_bad_lessons(options, cause, tiny):
+def test_train_refuses_bad_positives(options, cause, tiny):
     with pytest.raises(clseg.InputError, match=cause):
         clseg.train(*tiny, [CAKE], **options)
 
@@ -67,25 +68,30 @@ def test_only_the_top_layers_are_adapted(tiny_models):
 
 def test_one_threshold_divides_the_samples():
     fits = {"Weak.": 59.9, "It was good enough.": 60, "This was the very best one.": 90, "It was all wrong here.": 5}
-    judged = [(Negative("cake", text), fit) for text, fit in fits.items()]
-    best = choose_positives([CAKE], ["best"], judged, 60, {})
+    judged = [Candidate("cake", text, reward=fit) for text, fit in fits.items()]
+    best = merge_positives([CAKE], [best_samples(judged, 60)])
     assert best == {"cake": ["This was the very best one."]}
-    assert choose_positives([CAKE], ["best"], judged, 95, {}) == {"cake": [CAKE.ending]}
-    assert choose_positives([CAKE], ["gold", "taught"], [], 0, {"cake": [CAKE.ending, "So."]})["cake"][1:] == ["So."]
-    assert [each.text for each in misfits(judged, 60)] == ["It was all wrong here.", "Weak."]
-    assert [each.text for each in of_like_length(misfits(judged, 60), best, 1)] == ["It was all wrong here."]
+    assert merge_positives([CAKE], [best_samples(judged, 95)]) == {"cake": [CAKE.ending]}
+    assert merge_positives([CAKE], [{"cake": [CAKE.ending]}, {"cake": [CAKE.ending, "So."]}])["cake"][1:] == ["So."]
+    assert [each.text for each in fitting(judged, 60)] == ["It was all wrong here.", "Weak."]
+    assert [each.text for each in too_long_or_short(fitting(judged, 60), best, 1)] == ["It was all wrong here."]
 
 
 def test_a_positive_is_never_pushed_down():
-    (story,) = laid_out([CAKE], {"cake": ["she baked a second cake"]})
-    assert [*story.negatives.values()] == [CAKE.negatives["so"], CAKE.negatives["rs"]]
+    example = preference_example(CAKE, CAKE.negatives.values(), {"cake": ["she baked a second cake"]})
+    assert example.rejected == (CAKE.negatives["so"], CAKE.negatives["rs"])
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("id,ending\na,Fine.\nb,...\n", r"t.csv.*3.*is empty"), ("id,text\na,Fine.\n", r"t.csv.*ending")],
+    [("id,ending\na,Fine.\nb,...\n", r"t.csv.*3.*is empty"), ("id,words\na,Fine.\n", r"t.csv.*ending")],
 )
 def test_a_faulty_teacher_is_named(text, cause, tmp_path):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(clseg.InputError, match=cause):
-        read_teacher(tmp_path / "t.csv")
+        read_teacher([replace(CAKE, id=id) for id in "ab"], tmp_path / "t.csv")
+
+
+def test_a_teachers_ids_may_have_been_through_a_spreadsheet(tmp_path):
+    (tmp_path / "t.csv").write_text("id,ending\n1.0,Fine.\n1.0,Good.\n2.0,For another story.\n")
+    assert read_teacher([replace(CAKE, id="1")], tmp_path / "t.csv") == {"1": ["Fine.", "Good."]}
