@@ -14,7 +14,7 @@ import transformers
 from conftest import CLSEG, ROOT, SAMPLE, flags, tiny_settings
 
 import clseg
-from clseg.cli import main
+from clseg.cli import COMMANDS, STUDY_COMMANDS, app, help_text, main
 from clseg.experiment.presets import load_settings
 from clseg.report.runs import read_rows
 from clseg.settings import SETTINGS
@@ -37,6 +37,7 @@ def printed(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_whole_run_leaves_the_documented_folder(whole):
     run, _, done = whole
     assert "too small to rank systems" in done.stdout and "6 of 6 steps" in done.stderr and "steps" not in done.stdout
@@ -62,6 +63,7 @@ def test_a_whole_run_leaves_the_documented_folder(whole):
     assert "copy_first" in report and "(published)" not in report and "it/s" not in report
 
 
+@pytest.mark.slow
 def test_a_finished_run_returns_at_once_until_anything_changes(whole, monkeypatch):
     run, settings, _ = whole
     monkeypatch.setattr("clseg.launch._execute", lambda *_: 1 / 0)
@@ -77,12 +79,14 @@ def test_a_finished_run_returns_at_once_until_anything_changes(whole, monkeypatc
         os.utime(path, ns=(written, written))
 
 
+@pytest.mark.slow
 def test_a_missing_file_is_reported_before_anything_slow_is_imported():
     program = "import sys, clseg.cli; print(clseg.cli.main(['run', '-p', 'stories', 'no.csv']), *sys.modules)"
     status, *loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert status == "2" and not {"torch", "papermill", "nltk", "pandas"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_papermill_itself_gives_the_same_run_from_the_cache(whole, tmp_path, capsys):
     run, settings, _ = whole
     assert "would run" not in printed(capsys, "run", *flags(settings), "--dry-run")
@@ -134,7 +138,14 @@ def test_values_are_parsed_by_their_type(given):
         ("stories missing.csv", "missing.csv: no such file"),
         ("generate ./no/such/model data/sample/roc_val.csv", "./no/such/model"),
         ("cloze {model} data/sample/roc_val.csv", "roc_val.csv, line 2"),
-        ("frobnicate", "invalid choice"),
+        ("frobnicate", 'Unknown command "frobnicate"'),
+        ("study", "a command is required"),
+        ("run -p alpha", "see clseg run --help"),
+        ("run --dry", "Did you mean --dry-run"),
+        ("score a.txt", "STORIES"),
+        ("cache clear", '"list", "prune"'),
+        ("judge-check . --most UNION some", "not a whole number"),
+        ("generate a b --judge small --verifier c", "cannot go with"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(arguments, message, quick, capsys, monkeypatch):
@@ -145,6 +156,7 @@ def test_bad_input_gets_one_line_and_status_2(arguments, message, quick, capsys,
     assert out == "" and err.count("\n") == 1 and message in err
 
 
+@pytest.mark.slow
 def test_an_error_inside_the_kernel_is_one_line_too(quick, tmp_path):
     (tmp_path / "empty.csv").write_text("context,ending\n")
     command = [CLSEG, "run", *flags(quick), "-p", "stories", "empty.csv"]
@@ -153,6 +165,7 @@ def test_an_error_inside_the_kernel_is_one_line_too(quick, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_generate_score_and_cloze_agree_with_the_run(whole, tmp_path, capsys):
     run, model = whole[0], whole[0].path / "models" / "clseg"
     lines = printed(capsys, "generate", model, SAMPLE / "roc_test.csv", "-p", "max_new_tokens", "6").splitlines()
@@ -164,6 +177,38 @@ def test_generate_score_and_cloze_agree_with_the_run(whole, tmp_path, capsys):
     assert cloze["accuracy"] == pytest.approx(run.metrics["systems"]["clseg"]["cloze"])
 
 
+@pytest.mark.parametrize("command", [*COMMANDS, *(f"study {name}" for name in STUDY_COMMANDS)])
+def test_every_command_has_help(command, capsys):
+    assert f"Usage: clseg {command}" in printed(capsys, *command.split(), "--help")
+    assert command.split()[0] in help_text()
+
+
+@pytest.mark.parametrize(
+    "line, expected",
+    [
+        ("run -p a -1 small -p b [x,y]", {"preset": "small", "changes": (("a", "-1"), ("b", "[x,y]"))}),
+        ("judge-train o --layers 1 2 --scale -1 1", {"out": Path("o"), "layers": [1, 2], "scale": (-1, 1)}),
+        ("judge-train o --study k a b", {"out": Path("o"), "study": [Path("k"), Path("a"), Path("b")]}),
+        ("judge-check d --most a 1 --most b 2", {"data_dir": Path("d"), "most": (("a", 1), ("b", 2))}),
+        ("compare s --baseline a a b=c", {"stories": "s", "sources": ["a", "b=c"], "baseline": "a"}),
+        ("end --seed 1 - --seed=2", {"text": "-", "seed": 2}),
+    ],
+)
+def test_options_with_several_values(line, expected):
+    assert app.parse_args(line.split())[1].arguments == expected
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [("", ("", None)), ("--random-weights --only train dpo", ("medium", ["train", "dpo"]))]
+    + [("--random-weights toy", ("toy", None)), ("--whole-run", 78_530), ("--whole-run 5", 5)],
+)
+def test_options_whose_value_may_be_left_out(options, expected, monkeypatch, capsys):
+    monkeypatch.setattr("clseg.bench.contests.bench", lambda *given: given[4:6])
+    monkeypatch.setattr("clseg.bench.whole.whole_run", lambda stories, count: count)
+    assert json.loads(printed(capsys, "bench", *options.split(), "--json")) == json.loads(json.dumps(expected))
+
+
 def test_blank_endings_are_scored_and_strange_ids_are_not(tmp_path, capsys):
     gold = clseg.read_stories(SAMPLE / "roc_val.csv")
     (tmp_path / "a.txt").write_text(f"\n{gold[1].ending}\n\n\n")
@@ -173,6 +218,7 @@ def test_blank_endings_are_scored_and_strange_ids_are_not(tmp_path, capsys):
     assert "line 3: the id 'sample-49' is repeated" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_study_and_cache_commands(whole, tmp_path, capsys):
     key = printed(capsys, "study", "make", whole[0].path, "--out", tmp_path / "study", "--raters", "1").strip()
     assert main(["study", "score", key, str(tmp_path / "study/raters/rater1.csv")]) == 2
@@ -181,6 +227,7 @@ def test_study_and_cache_commands(whole, tmp_path, capsys):
     assert printed(capsys, "cache", "prune", "--cache-dir", whole[1]["cache_dir"]) == ""
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_every_part(tiny_models, capsys):
     options = ["--model", tiny_models / "gpt2", "--batch", "1", "--repeats", "2", "--json"]
     rows = json.loads(printed(capsys, "bench", *options))["rows"]
@@ -190,12 +237,14 @@ def test_the_benchmark_runs_every_part(tiny_models, capsys):
     }
 
 
+@pytest.mark.slow
 def test_the_whole_run_benchmark_tells_the_models_from_the_rest(capsys):
     result = json.loads(printed(capsys, "bench", "--whole-run", 100))
     assert min(result["seconds"].values()) > 0 and "report.page" in result["of the rest"]
 
 
+@pytest.mark.slow
 def test_import_and_help_do_not_load_torch():
-    program = "import sys, clseg; from clseg.cli import parser; parser().format_help()"
+    program = "import sys, clseg.cli; clseg.cli.main(['--help']); clseg.cli.main(['end', '--help'])"
     loaded = subprocess.check_output([sys.executable, "-c", program + "; print(*sys.modules)"], text=True).split()
     assert "clseg" in loaded and not {"torch", "transformers"} & set(loaded)

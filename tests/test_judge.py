@@ -1,11 +1,14 @@
 """The judge: its two shipped heads, fitting one's own, and its place in a run."""
 
 import json
+import os
 import shutil
 from collections import Counter
 from dataclasses import replace
 
 import pytest
+import torch
+import transformers
 from conftest import ROOT, SAMPLE, flags
 
 import clseg
@@ -13,6 +16,7 @@ from clseg.cli import main
 from clseg.data.corpora import HeldOut
 from clseg.data.readers import read_cloze
 from clseg.data.story import CAKE, fingerprint
+from clseg.engine import models, states
 from clseg.evaluation.checks import choice, correlation, crossing
 from clseg.evaluation.significance import compare
 from clseg.experiment.data import Data
@@ -20,12 +24,14 @@ from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
 from clseg.report.runs import cautions
 from clseg.report.study import make_study
-from clseg.reward.judge import SIZES, Judge, Reader, load_head, read_card
+from clseg.reward.fitting import new_card
+from clseg.reward.judge import SIZES, Judge, load_head, read_card
 from clseg.reward.ratings import PEOPLE, read_labels, read_rated
 
 QUIZ = read_cloze(SAMPLE / "sct_1.0_test.csv") + read_cloze(SAMPLE / "sct_1.0_val.csv")
 
 
+@pytest.mark.slow
 def test_the_small_judge_puts_gold_endings_above_traps():
     traps = {
         "wrong": [story.negatives["wrong"] for story in QUIZ],
@@ -39,6 +45,7 @@ def test_the_small_judge_puts_gold_endings_above_traps():
         assert sum(map(float.__gt__, fits[:32], fits[32 * number :])) >= 26, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
 def test_a_shipped_head_fits_its_pinned_model(size):
     card = read_card(size)
@@ -75,6 +82,61 @@ def test_the_command(tiny_judge, tmp_path, capsys):
         assert [row["id"] for row in rows] == [story.id for story in stories]
         assert [row["fit"] for row in rows] == pytest.approx(clseg.judge(stories, endings, tiny_judge), abs=0.1)
         assert all(row["fit"] == pytest.approx(50 + (row["good"] - row["wrong"]) / 2, abs=0.11) for row in rows)
+
+
+def test_the_shell_and_python_give_one_fit_where_bfloat16_is_fast(tiny_judge, monkeypatch, capsys):
+    monkeypatch.setattr(models, "has_bfloat16", lambda model: True)
+    stories = clseg.read_stories(SAMPLE / "roc_train.csv")
+    assert main(["judge", str(SAMPLE / "roc_train.csv"), "--model", str(tiny_judge)]) == 0
+    printed = [json.loads(line)["fit"] for line in capsys.readouterr().out.splitlines()]
+    assert printed == [round(fit, 1) for fit in clseg.judge(stories, model=tiny_judge)]
+    rounded = Judge.load(tiny_judge, bf16=True)(stories, [story.ending for story in stories])
+    assert printed != [round(fit, 1) for fit in rounded]
+
+
+def test_cached_states_are_kept_apart_by_precision_and_marked_when_used(tiny_judge, tmp_path):
+    exact, rounded = (Judge.load(tiny_judge, bf16, tmp_path) for bf16 in (False, True))
+    fits = exact([CAKE], [CAKE.ending])
+    (folder,) = tmp_path.glob("states/" + "[0-9a-f]" * 16)
+    assert folder == exact.states.folder != rounded.states.folder
+    os.utime(folder, (0, 0))
+    assert exact([CAKE], [CAKE.ending]) == fits and folder.stat().st_mtime > 0
+    next(folder.iterdir()).write_text("cut")
+    assert exact([CAKE], [CAKE.ending]) == fits
+
+
+def test_a_judges_layers_are_the_texts_and_not_a_vision_towers(tiny, tmp_path):
+    _, tokenizer = tiny
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    text = size | {"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": len(tokenizer)}
+    vision = size | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    (found,) = new_card(str(tmp_path), [2]).states().batches([CAKE], [CAKE.ending])
+    (encoded,) = states.encode(tokenizer, [CAKE], 256)
+    plain = model(torch.tensor([encoded.context + encoded.endings[0][:-1]]), output_hidden_states=True).hidden_states
+    right = torch.nn.functional.rms_norm(plain[2][0, len(encoded.context) :], [16])
+    assert torch.allclose(found[CAKE.prompt, CAKE.ending][:, 0].float(), right, atol=0.01)
+
+
+def test_the_stored_judge_gives_its_recorded_fits(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests" / "format1")
+    fits = json.loads((ROOT / "tests/format1/judge-and-writer.json").read_text())["fits"]
+    assert clseg.judge([CAKE] * len(fits), list(fits), "judge") == pytest.approx(list(fits.values()), abs=0.05)
+
+
+def test_stored_states_open_but_are_not_taken_for_float32(stories, tmp_path, monkeypatch):
+    """Their folder does not say in which precision they were computed."""
+    monkeypatch.chdir(ROOT / "tests" / "format1")
+    cache = shutil.copytree("judge-cache", tmp_path / "cache")
+    (folder,) = cache.glob("states/*")
+    judge = Judge.load("judge", cache_dir=cache)
+    assert judge.states.folder != folder
+    stored = replace(judge, states=states.StateCache(lambda: pytest.fail("loaded"), (1,), folder=folder))
+    asked = stories[:20], [story.ending for story in stories[:20]]
+    assert stored(*asked) == pytest.approx(judge(*asked), abs=0.05)
 
 
 def test_a_damaged_judge_or_a_changed_model_is_refused(tiny_judge, tiny_models, tmp_path):
@@ -115,9 +177,23 @@ def test_a_head_learns_a_users_own_taste(tiny_judge, stories, tmp_path, capsys, 
     assert loud > 70 > 30 > quiet
     assert training(tmp_path, tiny_judge, *options) == 2 and "never overwritten" in capsys.readouterr().err
     head = (tmp_path / "judge").rename(tmp_path / "first") / "head.safetensors"
-    monkeypatch.setattr(Reader, "of", None)  # the states are cached
+    monkeypatch.setattr("clseg.reward.judge.load_causal", lambda *_: pytest.fail("loaded"))  # the states are cached
     assert training(tmp_path, tiny_judge, *options) == 0
     assert (tmp_path / "judge" / "head.safetensors").read_bytes() == head.read_bytes()
+
+
+def test_ratings_of_0_and_1_need_their_scale_and_states_go_to_the_one_cache(
+    tiny_judge, stories, tmp_path, monkeypatch, capsys
+):
+    """The ratings are SYNTHETIC."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    rows = [f'"{story.prompt}",{rated}' for story in stories for rated in ("Hooray!,1", "Alas.,0")]
+    (tmp_path / "mine.csv").write_text("\n".join(["context,ending,rating", *rows]))
+    command = ["judge-train", "~/judge", "--like", str(tiny_judge), "--ratings", str(tmp_path / "mine.csv")]
+    assert main(command) == 2 and "--scale 0 1" in capsys.readouterr().err
+    assert main([*command, "--scale", "0", "1"]) == 0
+    assert clseg.judge([CAKE], ["Hooray!"], tmp_path / "judge")[0] > 90
+    assert len(list(tmp_path.glob(".cache/clseg/states/*/*.safetensors"))) == len(stories)
 
 
 def test_a_head_is_fitted_to_a_studys_sheets(tiny_judge, stories, tmp_path):
@@ -141,15 +217,16 @@ def test_a_head_is_fitted_to_a_studys_sheets(tiny_judge, stories, tmp_path):
 )
 def test_bad_ratings_are_named(tiny_judge, tmp_path, capsys, rows, message):
     (tmp_path / "mine.csv").write_text("context,ending,rating\n" + rows)
-    assert training(tmp_path, tiny_judge, "--ratings", tmp_path / "mine.csv") == 2
+    assert training(tmp_path, tiny_judge, "--ratings", tmp_path / "mine.csv", "--scale", 0, 2) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "judge").exists()
 
 
 def test_a_scale_may_run_downwards_and_have_decimal_commas(tmp_path):
     (tmp_path / "mine.csv").write_text("context;ending;rating\nA.;B.;1\nA.;C.;4,5\nA.;D.;3E+00")
-    assert [each.rating for each in read_rated(tmp_path / "mine.csv", 5, 1)] == [2, 0.25, 1]
+    assert [each.rating for each in read_rated(tmp_path / "mine.csv", (5, 1))] == [2, 0.25, 1]
 
 
+@pytest.mark.slow
 def test_the_labels_are_for_training_stories_and_hold_no_corpus_text(corpora):
     train = clseg.read_stories(corpora / "roc_train.csv")
     rated, stories = read_labels(train), {}
@@ -184,10 +261,14 @@ def test_the_checks_arithmetic():
 
 
 def test_fit_leads_a_run_and_each_context_is_read_once(quick, tiny_judge, tmp_path, monkeypatch):
-    read, call = Counter(), Reader.__call__
-    monkeypatch.setattr(
-        Reader, "__call__", lambda self, stories: read.update(s.prompt for s in stories) or call(self, stories)
-    )
+    read = Counter()
+    encode = states.encode
+
+    def counting(tokenizer, stories, window):
+        read.update(story.prompt for story in stories)
+        return encode(tokenizer, stories, window)
+
+    monkeypatch.setattr(states, "encode", counting)
     Experiment("sample", tmp_path / "run", **quick | {"judge_model": tiny_judge}, systems="ft,gcl").report()
     run = clseg.Run(tmp_path / "run")
     assert len(read) == 24 and {*read.values()} == {1}

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import sys
 from dataclasses import replace
 from functools import partial
@@ -13,19 +14,23 @@ from conftest import ROOT, SAMPLE, breaking_objective
 
 import clseg
 from clseg.cli import main
+from clseg.data.corpora import downloads
 from clseg.data.story import CAKE
 from clseg.data.tables import clean
-from clseg.engine import overhearing
+from clseg.engine import models, states
 from clseg.engine.decoding import Rule, write_endings
-from clseg.engine.loading import NotFetched
 from clseg.engine.matmul import Int8Layer
 from clseg.engine.packing import encode
 from clseg.engine.scoring import can_pack, log_likelihoods
-from clseg.engine.states import ending_states
-from clseg.method.writer import candidates, load_writer
-from clseg.method.writer_training import train_writer
-from clseg.reward.judge import Head, save_judge
+from clseg.method.generators import best_of_n
+from clseg.method.writer import load_writer, ranked_endings, teachers_stories, train_writer
+from clseg.reward.judge import Head, Judge, save_judge
 from clseg.settings import Decoding
+
+
+def loaded(writer, int8=False):
+    generator = load_writer(writer, int8)
+    return generator.model, generator.tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -40,47 +45,55 @@ def test_a_teacher_of_other_stories_is_refused(stories, tmp_path):
         train_writer(stories, tmp_path, most=5)
 
 
-@pytest.mark.parametrize(("layer", "overhears"), [(1, True), (2, False)])
-def test_a_judge_overhears_only_untouched_layers(layer, overhears, writer, stories, tmp_path, monkeypatch):
-    ready, reread = load_writer(writer), []
-    assert ready.untouched.layers == (1,)
+@pytest.mark.parametrize(("layer", "shares"), [(1, True), (2, False)])
+def test_a_judge_shares_only_untouched_layers(layer, shares, writer, stories, tmp_path):
+    generator = load_writer(writer)
+    assert generator.untouched.layers == (1,)
     torch.manual_seed(0)
-    save_judge(tmp_path, replace(ready.untouched, layers=(layer,)), Head(1, ready.model.config.hidden_size), {})
-    recall = overhearing.Overheard._recalled
-    monkeypatch.setattr(overhearing.Overheard, "_recalled", lambda *given: reread.append(recall(*given)) or reread[-1])
-    found = candidates(ready, stories[:9], 3, tmp_path, max_new_tokens=8, decode_batch=12)
-    assert bool(reread) == overhears
-    assert [own[0].ending for own in found] == [*map(clean, clseg.generate(*ready[:2], stories[:9], max_new_tokens=8))]
+    save_judge(tmp_path, replace(generator.untouched, layers=(layer,)), Head(1, generator.model.config.hidden_size), {})
+    judge = Judge.load(tmp_path)
+    loads = []
+    load = judge.states.load
+    judge.states.load = lambda: loads.append(1) or load()
+    found = best_of_n(generator, stories[:9], 3, judge, Decoding(max_new_tokens=8, decode_batch=12))
+    assert len(loads) == (0 if shares else 1)
+    greedy = clseg.generate(*loaded(writer), stories[:9], max_new_tokens=8)
+    assert [own[0].text for own in found] == [*map(clean, greedy)]
     for story, own in zip(stories, found, strict=False):
-        fits = clseg.judge([story] * len(own), [each.ending for each in own], tmp_path)
-        assert [each.fit for each in own] == pytest.approx(fits, abs=0.02)
+        fits = clseg.judge([story] * len(own), [each.text for each in own], tmp_path)
+        assert [each.reward for each in own] == pytest.approx(fits, abs=0.02)
 
 
-def test_overheard_states_are_those_of_a_second_reading(tiny, stories):
-    (model, tokenizer), some = tiny, stories[:20]
-    overheard, written = overhearing.Overheard(model, [1, 2]), []
+def test_recorded_states_are_those_of_a_second_reading(tiny, stories, monkeypatch):
+    model, tokenizer = tiny
+    some = stories[:20]
+    encoded = encode(tokenizer, some, 256)
+    live_rows = []
 
     def dictated(logits, seen, draws, config):
         """Each row writes its story's gold ending, so that rows finish at different steps."""
         texts = tokenizer.batch_decode(seen)
         own = [next(each for s, each in zip(some, encoded, strict=True) if s.prompt in text) for text in texts]
-        written.append(len(seen))
-        return torch.tensor([each.endings[0][len(written) - 1] for each in own])
+        live_rows.append(len(seen))
+        return torch.tensor([each.endings[0][len(live_rows) - 1] for each in own])
 
-    encoded = encode(tokenizer, some, 256)
-    with overheard.during(Rule(dictated)) as rule:
+    cache = states.StateCache(lambda: tiny, [1, 2])
+    golds = [story.ending for story in some]
+    asked = some * 2, golds + golds[1:] + golds[:1]
+    with cache.recording(Rule(dictated)) as rule:
         write_endings(model, tokenizer, some, Decoding(max_new_tokens=60, stop="eos"), rule)
-    assert len(set(written)) > 3
-    assert all(overheard._recalled(each.context, each.endings[0]) is not None for each in encoded)
-    asked = [replace(each, endings=[encoded[n - 1].endings[0], each.endings[0]]) for n, each in enumerate(encoded)]
-    for ours, right in zip(overheard.states(asked), ending_states(model, asked, [1, 2]), strict=True):
-        assert torch.allclose(torch.cat(ours), torch.cat(right), atol=0.01)
+        (ours,) = cache.batches(*asked)
+        with monkeypatch.context() as patched:
+            patched.setattr(states, "ending_states", lambda *_: pytest.fail("a written ending was read again"))
+            assert len(next(cache.batches(some, golds))) == 20
+    (right,) = cache.batches(*asked)
+    assert len(set(live_rows)) > 3 and ours.keys() == right.keys() and len(right) == 40
+    assert all(torch.allclose(ours[key], right[key], atol=0.01) for key in right)
 
 
 def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stories):
     before, after, plain = (
-        torch.tensor(log_likelihoods(*model, stories))
-        for model in (tiny, load_writer(writer)[:2], clseg.load_model(writer))
+        torch.tensor(log_likelihoods(*model, stories)) for model in (tiny, loaded(writer), clseg.load_model(writer))
     )
     assert after.mean() > before.mean() and torch.allclose(after, plain)
     assert {path.name for path in writer.iterdir()} == {
@@ -92,9 +105,7 @@ def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stori
 
 def test_training_goes_on_after_a_break(writer, stories, teacher, tiny_models, tmp_path, monkeypatch):
     breaking, calls = breaking_objective(at_call=30)
-    monkeypatch.setattr(
-        "clseg.method.writer_training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0)
-    )
+    monkeypatch.setattr("clseg.method.writer.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
     again = partial(train_writer, stories, tmp_path, str(tiny_models / "gpt2"), teacher)
     with pytest.raises(KeyboardInterrupt):
         again()
@@ -111,7 +122,7 @@ def test_the_ending_is_the_candidate_that_fits_best(writer, tiny_judge, capsys, 
     texts = [line[5:] for line in capsys.readouterr().out.splitlines()]
     fits = clseg.judge([CAKE] * 5, texts, tiny_judge)
     assert fits == sorted(fits, reverse=True) and fits[0] > fits[-1]
-    greedy = " ".join(clseg.generate(*load_writer(writer)[:2], [CAKE])[0].split())
+    greedy = " ".join(clseg.generate(*loaded(writer), [CAKE])[0].split())
     assert greedy in texts and clseg.end(CAKE.prompt, 1, writer=writer, judge="not needed") == greedy
     piped = "\ufeff" + "\r\n".join(CAKE.context) + "\r\n"
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(piped.encode())))
@@ -129,7 +140,7 @@ def test_packing_is_probed_before_the_weights_are_rounded(writer, monkeypatch):
 
 
 def test_eight_bit_weights_stay_close(writer, tiny_judge, stories, capsys, monkeypatch):
-    exact, rounded = (torch.tensor(log_likelihoods(*load_writer(writer, int8)[:2], stories)) for int8 in (False, True))
+    exact, rounded = (torch.tensor(log_likelihoods(*loaded(writer, int8), stories)) for int8 in (False, True))
     assert torch.allclose(exact, rounded, rtol=0.01) and not torch.equal(exact, rounded)
     calls, forward = [], Int8Layer.forward
     monkeypatch.setattr(Int8Layer, "forward", lambda *given: calls.append(1) or forward(*given))
@@ -146,6 +157,12 @@ def test_eight_bit_weights_stay_close(writer, tiny_judge, stories, capsys, monke
         ([" \n"], "the story is empty"),
         (["caf\udce9"], "not UTF-8"),
         (["It rained.", "--best-of", "0"], "at least 1"),
+        (["It rained.", "--best-of", "1.5"], "not a whole number"),
+        (["--candidate"], "unknown option"),
+        (["stroy.txt"], "stroy.txt: no such file"),
+        (["my stroy.txt"], "no such file"),
+        (["stories/first"], "no such file"),
+        ([str(SAMPLE / "roc_val.csv")], "holds 4 stories"),
         (["It rained.", "--writer", "nowhere"], "unknown writer 'nowhere'"),
     ],
 )
@@ -178,20 +195,140 @@ def test_generate_shows_its_candidates(adapted, writer, tiny_models, tiny_judge,
     assert main([*command, "--candidates", "--verifier", "any"]) == 2
 
 
-def test_without_the_judges_model_the_verifier_still_chooses(tiny_models, capsys, monkeypatch):
-    def absent(name):
-        raise NotFetched("not cached")
+def test_generate_lets_a_verifier_choose(tiny_models, capsys):
+    from clseg.method.extras import verified_likelihood
 
     command = ["generate", str(tiny_models / "gpt2"), str(SAMPLE / "roc_val.csv"), "-p", "max_new_tokens", "6"]
-    command += ["--best-of", "3"]
-    monkeypatch.setattr("clseg.reward.judge.Judge.load", absent)
-    monkeypatch.setattr(clseg.settings.SETTINGS["verifier_model"], "default", str(tiny_models / "verifier"))
-    assert main([*command, "--verifier", str(tiny_models / "verifier")]) == 0
-    named = capsys.readouterr().out
-    assert main(command) == 0
-    printed = capsys.readouterr()
-    assert printed.out == named and "the NLI verifier chooses" in printed.err
-    assert main([*command, "--judge", "large"]) == 2
+    assert main([*command, "--best-of", "3", "--verifier", str(tiny_models / "verifier")]) == 0
+    chosen = [json.loads(line)["ending"] for line in capsys.readouterr().out.splitlines()]
+    model = clseg.load_model(tiny_models / "gpt2")
+    reward = verified_likelihood(*model, str(tiny_models / "verifier"))
+    assert chosen == clseg.generate(*model, SAMPLE / "roc_val.csv", best_of=3, reward=reward, max_new_tokens=6)
+
+
+@pytest.mark.parametrize("command", ["generate {model} {file} --best-of 3", "judge {file}", "end Rain."])
+def test_offline_the_advice_fetches_the_large_model(command, tiny_models, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with downloads(False):
+        assert main(command.format(model=tiny_models / "gpt2", file=SAMPLE / "roc_val.csv").split()) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and "clseg fetch" in err and err.endswith("-p judge_model large\n")
+
+
+@pytest.mark.parametrize("seed", ["0", "3"])
+@pytest.mark.parametrize("as_writer", [True, False])
+def test_generate_and_end_have_the_same_candidates(seed, as_writer, writer, tiny_judge, tmp_path, capsys):
+    model = shutil.copytree(writer, tmp_path / "model")
+    if not as_writer:
+        (model / "writer.json").unlink()
+    (tmp_path / "stories.csv").write_text(f"id,context\n7,It rained.\n8,{CAKE.prompt}\n")
+    options = ["--best-of", "4", "--candidates", "--judge", str(tiny_judge)]
+    assert main(["end", CAKE.prompt, "--writer", str(writer), "--seed", seed, *options]) == 0
+    typed = [line[5:] for line in capsys.readouterr().out.splitlines()]
+    assert main(["generate", str(model), str(tmp_path / "stories.csv"), "-p", "seed", seed, *options]) == 0
+    row = json.loads(capsys.readouterr().out.splitlines()[1])
+    assert len(typed) == 4 and {each["ending"] for each in row["candidates"]} == set(typed)
+    python = clseg.generate(*clseg.load_model(model), [CAKE], best_of=4, reward=tiny_judge, seed=int(seed))
+    assert [row["ending"]] == python == typed[:1]
+
+
+def test_generate_decodes_as_the_models_run_did(tiny, tmp_path, capsys):
+    model, tokenizer = tiny
+    run = {"decoding": "nucleus", "stop": "line", "max_new_tokens": 5, "seed": 7}
+    right = clseg.generate(model, tokenizer, SAMPLE / "roc_val.csv", **run)
+    model.generation_config.clseg_decoding = {"format": 1, **run}
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert main(["generate", str(tmp_path), str(SAMPLE / "roc_val.csv")]) == 0
+    assert [json.loads(line)["ending"] for line in capsys.readouterr().out.splitlines()] == right
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("story.txt", "\n".join(CAKE.context).encode()),
+        ("my story", CAKE.prompt.encode("utf-16")),
+        ("story.csv", f"context\n{CAKE.prompt}".encode()),
+    ],
+)
+def test_end_reads_a_file(name, content, writer, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_bytes(content)
+    assert main(["end", name, "--writer", str(writer), "--best-of", "1"]) == 0
+    assert capsys.readouterr().out == clseg.end(CAKE.prompt, 1, writer=writer) + "\n"
+    assert clseg.end(name, 1, writer=writer) != clseg.end(CAKE.prompt, 1, writer=writer)
+
+
+def test_a_writer_that_is_trained_again_is_loaded_again(writer, stories, teacher, tiny_models, tmp_path):
+    folder = shutil.copytree(writer, tmp_path / "writer")
+    before = log_likelihoods(*loaded(folder), stories[:2])
+    shutil.rmtree(folder)
+    train_writer(stories, folder, str(tiny_models / "gpt2"), teacher, most=4)
+    assert log_likelihoods(*loaded(folder), stories[:2]) == log_likelihoods(*clseg.load_model(folder), stories[:2])
+    assert log_likelihoods(*loaded(folder), stories[:2]) != before
+
+
+def test_on_a_small_gpu_the_writer_halves_and_is_then_refused(writer, tiny, tmp_path, monkeypatch, capsys):
+    """The GPU is stood in for by its free memory."""
+    torch.manual_seed(0)
+    save_judge(tmp_path, load_writer(writer).untouched, Head(1, tiny[0].config.hidden_size), {})
+    for bytes_a_weight, status, message in (3, 0, "half precision"), (1, 2, "GB free"):
+        monkeypatch.setattr(models, "free_memory", lambda _, n=bytes_a_weight: n * tiny[0].num_parameters())
+        folder = shutil.copytree(writer, tmp_path / f"writer{status}")
+        assert main(["end", CAKE.prompt, "--writer", str(folder), "--judge", str(tmp_path)]) == status
+        out, err = capsys.readouterr()
+        assert message in err and err.count("\n") == 1 and bool(out) == (status == 0)
+
+
+def test_writer_train_loses_no_sentence_of_unfinished_stories(tiny_models, tmp_path, monkeypatch, capsys):
+    trained = []
+    monkeypatch.setattr(
+        "clseg.method.writer.train",
+        lambda *given, **options: trained.extend(given[2]) or clseg.train(*given, **options),
+    )
+    (tmp_path / "stories.csv").write_text(f"id,text\n1,{CAKE.prompt}\n2,It rained. We were bored.\n")
+    (tmp_path / "teacher.csv").write_text("id,ending\n1.0,She left.\n2.0,We slept.\n")
+    command = ["writer-train", "--model", str(tiny_models / "gpt2"), "--teacher", str(tmp_path / "teacher.csv")]
+    command += ["--stories", str(tmp_path / "stories.csv")]
+    assert main([*command, str(tmp_path / "out")]) == 2 and "--contexts-only" in capsys.readouterr().err
+    for number, (options, context) in enumerate(
+        [
+            (["--contexts-only"], CAKE.context),
+            (["--columns", "context=text"], CAKE.context),
+            (["--no-contexts-only"], CAKE.context[:-1]),
+        ]
+    ):
+        trained.clear()
+        assert main([*command, str(tmp_path / f"out{number}"), *options]) == 0
+        assert [story.id for story in trained] == ["1", "2"] and trained[0].context == context
+
+
+@pytest.mark.parametrize(
+    "table, sentences",
+    [
+        ("context\nOne day. Two days. Three days.", 3),
+        ("context,ending\nOne day. Two days.,Three days.", 2),
+        ("story,ending\nOne day. Two days. Three days.,Three days.", 2),
+        ("sentence1,sentence2,sentence3,sentence4,sentence5\nA b.,C d.,E f.,G h.,I j.", 4),
+        ("text\nOne day. Two days.\nOne day.", 2),
+        ("sentence1,sentence2,sentence3,sentence4\nA b.,C d.,E f.,G h.", None),
+    ],
+)
+def test_a_file_may_say_where_its_contexts_stop(table, sentences, tmp_path):
+    (tmp_path / "stories.csv").write_text(table)
+    if sentences:
+        assert len(teachers_stories(str(tmp_path / "stories.csv"))[0].context) == sentences
+    else:
+        with pytest.raises(clseg.InputError, match="does not say whether"):
+            teachers_stories(str(tmp_path / "stories.csv"))
+
+
+def test_the_stored_writer_gives_its_recorded_candidates(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests" / "format1")
+    recorded = json.loads((ROOT / "tests/format1/judge-and-writer.json").read_text())
+    found = ranked_endings(CAKE.prompt, 4, seed=0, judge="judge", writer="writer", int8=False)
+    assert {each.text: each.reward for each in found} == pytest.approx(recorded["candidates"], abs=0.05)
+    assert clseg.end(CAKE.prompt, writer="writer", judge="judge") == recorded["ending"]
 
 
 def test_the_shipped_adapter_is_small_and_pinned():
