@@ -89,6 +89,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                 'clseg.commands._print_lines': ('6_appendix/commands.html#_print_lines', 'clseg/commands.py'),
                                 'clseg.commands._story_in': ('6_appendix/commands.html#_story_in', 'clseg/commands.py'),
                                 'clseg.commands._story_text': ('6_appendix/commands.html#_story_text', 'clseg/commands.py'),
+                                'clseg.commands._whole_number': ('6_appendix/commands.html#_whole_number', 'clseg/commands.py'),
                                 'clseg.commands.cloze': ('6_appendix/commands.html#cloze', 'clseg/commands.py'),
                                 'clseg.commands.end': ('6_appendix/commands.html#end', 'clseg/commands.py'),
                                 'clseg.commands.generate': ('6_appendix/commands.html#generate', 'clseg/commands.py'),

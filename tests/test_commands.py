@@ -144,7 +144,7 @@ def test_values_are_parsed_by_their_type(given):
         ("run --dry", "Did you mean --dry-run"),
         ("score a.txt", "STORIES"),
         ("cache clear", '"list", "prune"'),
-        ("judge-check . --most UNION some", "not a whole number"),
+        ("judge-check . --most UNION 1.5", "Invalid value for --most"),
         ("generate a b --judge small --verifier c", "cannot go with"),
     ],
 )

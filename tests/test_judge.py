@@ -260,6 +260,21 @@ def test_the_checks_arithmetic():
     assert correlation([1, 2, 3, 9], [4, 3, 2, 1])[0] == -1 and correlation([1] * 4, [1, 2, 3, 4]) is None
 
 
+def test_judge_check_uses_the_sets_that_are_there(tiny_judge, tiny_models, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "clseg.evaluation.checks.load_classifier", lambda _: models.load_classifier(tiny_models / "nli")
+    )
+    for name in "sct_1.0_test.csv", "pasta_crossed_pairs.jsonl":
+        shutil.copy(SAMPLE / name, tmp_path)
+    options = ["--model", str(tiny_judge), "--cache-dir", str(tmp_path / "cache"), "--most", "crossed pairs", "5"]
+    assert main(["judge-check", str(tmp_path), *options]) == 0
+    people = json.loads(capsys.readouterr().out)["people"]
+    assert {name: found["n"] for name, found in people.items()} == {"Story Cloze": 12, "crossed pairs": 5}
+    right = choice(Judge.load(tiny_judge), read_cloze(SAMPLE / "sct_1.0_test.csv"))
+    assert people["Story Cloze"]["judge"] == pytest.approx(right) and people["crossed pairs"]["length"][0] == 50
+
+
+@pytest.mark.slow
 def test_fit_leads_a_run_and_each_context_is_read_once(quick, tiny_judge, tmp_path, monkeypatch):
     read = Counter()
     encode = states.encode
@@ -288,6 +303,7 @@ def test_holm_covers_the_systems_asked_for_and_the_primary_measure_apart():
     assert [(d.measure, round(d.p_holm / d.p)) for d in found[:3]] == [("meteor", 2), ("fit", 4), ("cloze", 4)]
 
 
+@pytest.mark.slow
 def test_without_the_judges_model_a_run_says_so_and_finishes(quick, tiny_judge, tmp_path, capsys):
     folder = shutil.copytree(tiny_judge, tmp_path / "judge")
     stored = json.loads((folder / "judge.json").read_text())

@@ -124,5 +124,5 @@ def test_a_writer_resumes_only_with_the_same_inputs(command, changed, tiny, teac
     monkeypatch.setattr(writer, "train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
     arguments = [*command, str(tmp_path / "out")]
     assert main(arguments) == 130 and "checkpoint.safetensors" in names(tmp_path / "out")
-    assert main([*arguments, changed, str(other)]) == 2 and "was begun with another" in capsys.readouterr().err
+    assert main([*arguments, changed, str(other)]) == 2 and "this checkpoint" in capsys.readouterr().err
     assert main(arguments) == 0 and "from step 1" in capsys.readouterr().err

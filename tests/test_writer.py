@@ -18,7 +18,7 @@ from clseg.data.corpora import downloads
 from clseg.data.story import CAKE
 from clseg.data.tables import clean
 from clseg.engine import models, states
-from clseg.engine.decoding import Rule, write_endings
+from clseg.engine.decoding import Rule, save_decoding, write_endings
 from clseg.engine.matmul import Int8Layer
 from clseg.engine.packing import encode
 from clseg.engine.scoring import can_pack, log_likelihoods
@@ -236,9 +236,9 @@ def test_generate_decodes_as_the_models_run_did(tiny, tmp_path, capsys):
     model, tokenizer = tiny
     run = {"decoding": "nucleus", "stop": "line", "max_new_tokens": 5, "seed": 7}
     right = clseg.generate(model, tokenizer, SAMPLE / "roc_val.csv", **run)
-    model.generation_config.clseg_decoding = {"format": 1, **run}
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
+    save_decoding(tmp_path, tokenizer, Decoding(**run))
     assert main(["generate", str(tmp_path), str(SAMPLE / "roc_val.csv")]) == 0
     assert [json.loads(line)["ending"] for line in capsys.readouterr().out.splitlines()] == right
 

@@ -121,6 +121,7 @@ def best_of_n(
     generator: Generator, stories: Sequence[Story], count: int, reward: Reward, config: Decoding, name: str = ""
 ) -> list[list[Candidate]]:
     """Each story's different candidates with their rewards, in the order written. A `name` shows the progress."""
+    warn_of_long_endings(stories, config.stop)
     stories_per_batch = max(1, (config.decode_batch or 128) // count)
     by_length = sorted(range(len(stories)), key=lambda place: len(stories[place].prompt))
     found: dict[int, list[Candidate]] = {}
@@ -162,8 +163,8 @@ def generate(
     """
     config = decoding_of_n(model, best_of, **options)
     stories = as_stories(stories)
-    warn_of_long_endings(stories, config.stop)
     if best_of == 1:
+        warn_of_long_endings(stories, config.stop)
         return [text for (text,) in ModelGenerator(model, tokenizer, progress=progress)(stories, 1, config)]
     chooser = resident_reward(reward, config.bf16)
     found = best_of_n(

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from ..basics import FORMAT, InputError, atomic, digest, read_versioned, shipped, write_json
+from ..basics import FORMAT, InputError, atomic, read_versioned, shipped, write_json
 from ..data.join import endings_per_story
 from ..data.language import warn_if_not_english
 from ..data.readers import read_stories
@@ -192,7 +192,7 @@ def train_writer(
     examples = [replace(by_id[id], negatives={}) for id in taught]
     name = model_name(model)
     card = {"format": FORMAT, "model": name, "revision": revision(name)}
-    with output_folder(out, "writer", inputs=digest(card["revision"], examples, taught)):
+    with output_folder(out, "writer"):
         card |= _train_adapter(examples, taught, name, out)
         write_json(out / "writer.json", card)
     return card

@@ -19,7 +19,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..basics import FORMAT, InputError, digest, make_folder, read_versioned, write_json
+from ..basics import FORMAT, InputError, digest, make_folder, write_json
 from ..data.story import fingerprint
 from ..engine.loading import revision
 from ..engine.states import StateCache, States
@@ -86,8 +86,8 @@ def check_output(out: Path, kind: str) -> None:
 
 
 @contextmanager
-def output_folder(out: Path, kind: str, inputs: str = "") -> Iterator[None]:
-    """Hold `out` while a `judge` or a `writer` is trained into it. A checkpoint there must be of the same `inputs`."""
+def output_folder(out: Path, kind: str) -> Iterator[None]:
+    """Hold `out` while a `judge` or a `writer` is trained into it."""
     check_output(out, kind)
     make_folder(out)
     note = out / f"unfinished-{kind}.json"
@@ -97,11 +97,9 @@ def output_folder(out: Path, kind: str, inputs: str = "") -> Iterator[None]:
         raise InputError(f"{out}: another command is training into this folder; wait, or choose a new one") from None
     with lock:
         check_output(out, kind)  # another may have finished meanwhile
-        if (out / CHECKPOINT).exists() and note.exists() and read_versioned(note)["inputs"] != inputs:
-            raise InputError(f"{out}: was begun with another model, teacher or stories; choose a new folder")
         for path in filter(_is_scratch, out.iterdir()):
             path.unlink()
-        write_json(note, {"format": FORMAT, "inputs": inputs})
+        write_json(note, {"format": FORMAT})
         yield
         (out / CHECKPOINT).unlink(missing_ok=True)
         note.unlink()

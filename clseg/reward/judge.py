@@ -21,9 +21,8 @@ from torch import Tensor
 from torch.nn.functional import dropout, gelu
 
 from ..basics import FORMAT, InputError, atomic, digest, read_versioned, shipped, write_json
-from ..data.corpora import downloads
 from ..data.story import Story
-from ..engine.loading import NotFetched, ask_hub, pinned
+from ..engine.loading import check_available, pinned
 from ..engine.models import load_causal
 from ..engine.states import StateCache
 
@@ -83,11 +82,10 @@ class Card:
 
     def can_be_had(self) -> None:
         """Raise `NotFetched` unless the weights are on this machine or the hub answers. They are not downloaded."""
-        try:
-            with downloads(False):
-                self.files()
-        except NotFetched:
-            ask_hub(self.model, self.revision)
+        if Path(self.model).is_dir():
+            self.files()
+        else:
+            check_available(self.model, self.revision)
 
     def within(self, other: "Card | None") -> bool:
         """Whether all of these layers are among the other card's, of the same model."""
