@@ -12,6 +12,8 @@ import pytest
 
 import clseg
 from clseg import InputError, Story
+from clseg.cli import main
+from clseg.comparing import read_sources
 from clseg.data.join import endings_by_id, endings_per_story, join_endings
 
 
@@ -233,3 +235,46 @@ def test_score_goes_by_keys(twenty, gold, table):
             clseg.score(endings, references)
     with pytest.raises(InputError, match="no ending for 1 of the stories"):
         clseg.score(series[1:], series)
+
+
+@pytest.fixture
+def doors(twenty, gold, tiny_judge, tmp_path, capsys):
+    """Each way in, as a function that says whether a source's endings met their own stories."""
+    path = saved(tmp_path, "stories.jsonl", [json.dumps(vars(story)) for story in twenty])
+    fits = clseg.judge(twenty, gold, tiny_judge)
+
+    def command(*words):
+        status = main([str(word) for word in words])
+        said = capsys.readouterr()
+        if status:
+            assert status == 2 and said.err.count("\n") == 1
+            raise InputError(said.err)
+        return [json.loads(line) for line in said.out.splitlines()]
+
+    def judged(source):
+        rows = command("judge", path, "--endings", source, "--model", tiny_judge)
+        return [row["fit"] for row in rows] == pytest.approx(fits, abs=0.1)
+
+    def compared(source):
+        theirs, ours = read_sources(twenty, {"theirs": source, "ours": gold})
+        return theirs.endings == ours.endings
+
+    return {
+        "clseg score": lambda source: command("score", source, path)[0]["rougeL_f"] == 100,
+        "clseg judge": judged,
+        "score": lambda source: clseg.score(source, twenty)["rougeL_f"] == 100,
+        "judge": lambda source: clseg.judge(twenty, source, tiny_judge) == fits,
+        "compare": compared,
+    }
+
+
+def test_every_command_and_function_joins_alike(doors, gold, table, tmp_path):
+    sources = [saved(tmp_path, f"{form}.csv", TABLES[form](table)) for form in ("storyid", "context")]
+    sources += [saved(tmp_path, f"{form}.txt", LINES[form](table)) for form in ("id and tab", "repeated context")]
+    short = saved(tmp_path, "short.txt", ["ending", *gold[:-1]])
+    for name, meets in doors.items():
+        objects = [] if name.startswith("clseg") else [table.set_index("id").ending, table[["context", "ending"]]]
+        for source in sources + objects:
+            assert meets(source), (name, source)
+        with pytest.raises(InputError, match="has 19 endings, but there are 20"):
+            meets(short)

@@ -10,165 +10,27 @@ import os
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..basics import InputError
-from .columns import USUAL, gist
-from .readers import from_columns
+from .columns import USUAL
+from .ending_sources import LONG_CONTEXT, Lookup, called, ending_in, ending_rows, other_cells
 from .story import Story, fingerprint
 from clseg.data.tables import (
     INDEX,
-    TABLES,
     Row,
-    as_row,
-    find_delimiter,
-    numbered_lines,
-    plain_name,
     plain_number,
-    plain_value,
-    read_table,
-    read_text,
 )
-from .text import exchange, text_in
 
-# %% ../../nbs/6_appendix/20_join.ipynb #ecd72d19
-_LONG = 24  # letters
-
-
-class _Lookup:
-    """Finds stories by id, by context and by gold ending. A story is known by its place in the list."""
-
-    def __init__(self, stories: Sequence[Story]) -> None:
-        self.stories = stories
-        self.contexts = [fingerprint(story.prompt) for story in stories]
-        self.ids = self._places(story.id for story in stories)
-        self.numbers = self._places(plain_number(story.id) for story in stories)
-        self.golds = self._places(fingerprint(story.ending) for story in stories)
-        self.openings = self._places(context[:_LONG] for context in self.contexts)
-
-    @staticmethod
-    def _places(keys: Iterable[str]) -> dict[str, set[int]]:
-        places = defaultdict(set)
-        for place, key in enumerate(keys):
-            if key:
-                places[key].add(place)
-        return dict(places)
-
-    def by_id(self, text: str) -> set[int]:
-        return self.ids.get(text) or self.numbers.get(plain_number(text), set())
-
-    def by_gold(self, text: str) -> set[int]:
-        return self.golds.get(fingerprint(text), set())
-
-    def by_context(self, text: str) -> set[int]:
-        letters = fingerprint(text)
-        pieces = {letters[start : start + _LONG] for start in range(len(letters) - _LONG + 1)}
-        pieces |= {letters, *(fingerprint(text[: stop.end()]) for stop in re.finditer("[.!?。]", text[: 4 * _LONG]))}
-        candidates = (place for piece in pieces & self.openings.keys() for place in self.openings[piece])
-        return {place for place in candidates if self.contexts[place] in letters}
-
-# %% ../../nbs/6_appendix/20_join.ipynb #50268ac2
-_ENDING = r"endings?|pred|predictions?|generated(text|ending)?|generation|hypothesis|completion|output|response"
-_ENDING_OTHERWISE = r"text|chosen"
+# %% ../../nbs/6_appendix/20_join.ipynb #53242d9c
 _ID = rf"{USUAL['id']}|(story|example|sample|item|doc|u|q)?(id|key)"
 
 
-def _called(pattern: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if re.fullmatch(pattern, name)]
-
-
-def _is_header(names: list[str]) -> bool:
-    return bool(_called(f"{_ENDING}|{_ENDING_OTHERWISE}", names))
-
-
-def _key_and_rest(line: str) -> tuple[str, str]:
-    """The text before a line's first tab and after it. Quotes are speech, unless a CSV writer plainly put them."""
-    key, _, rest = map(str.strip, line.partition("\t"))
-    if re.fullmatch(r'"([^"]|"")*"', rest) and ('""' in rest or key.startswith('"')):
-        rest = rest[1:-1].replace('""', '"')
-    return key.strip('"'), rest
-
-
-def _tabbed_rows(lines: Mapping[str, str], lookup: _Lookup) -> list[Row]:
-    """The rows of lines, by where they stand, that are an id, a tab and an ending. Empty if they are only endings."""
-    cells = {where: _key_and_rest(line) for where, line in lines.items() if line.strip()}
-    tabbed = [where for where, (key, rest) in cells.items() if key and rest]
-    mostly = 2 * len(tabbed) > len(cells) > 1 and not lookup.by_context(lines[tabbed[0]])
-    if not mostly and not any(lookup.by_id(cells[where][0]) for where in tabbed):
-        return []
-    return [Row(where, {"id": key, "ending": rest}) for where, (key, rest) in cells.items()]
-
-
-def _file_rows(path: Path, lookup: _Lookup) -> list[Row]:
-    """A table's rows, or a row for each line. Only a text file's first line can be its header."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file; give a list or a file with an ending for each story")
-    suffix = path.suffix.lower()
-    if suffix in TABLES and (suffix != ".tsv" or find_delimiter(read_text(path), _is_header)):
-        return read_table(path, _is_header, "ending", every_cell=True)
-    expected = len(lookup.stories)
-    lines = numbered_lines(path, expected + 1)
-    first = lines[0][1].strip() if lines else ""
-    if re.match(r'[\[\s]*\{\s*"|\[("|$)', first):
-        raise InputError(f"{path}, line 1: this looks like JSON; give the file the suffix .json or .jsonl")
-    if not first.endswith((".", "!", "?")):
-        if _is_header([plain_name(first)]):
-            del lines[0]
-        elif find_delimiter(first, _is_header):
-            return read_table(path, _is_header, "ending", every_cell=True)
-    if len(lines) > expected and not lines[-1][1].strip():
-        lines.pop()
-    placed = {f"{path}, line {number}": line for number, line in lines}
-    return _tabbed_rows(placed, lookup) or [Row(where, {"ending": line}) for where, line in placed.items()]
-
-# %% ../../nbs/6_appendix/20_join.ipynb #0b612d92
-class _Verbatim(str):
-    """An ending that was given as a Python string, and so needs no cleaning."""
-
-
-def _item_row(where: str, item: Any) -> Row:
-    if isinstance(item, Story):
-        return Row(where, {"id": item.id, "context": item.prompt, "ending": _Verbatim(item.ending)})
-    if isinstance(item, list) and len(item) == 1:  # as a transformers pipeline returns it
-        return _item_row(where, item[0])
-    if isinstance(item, Mapping):
-        return as_row(where, plain_value(item))
-    if not isinstance(item, str):
-        raise InputError(f"{where}: the ending is {item!r:.40}, and not text")
-    return Row(where, {"ending": _Verbatim(item)})
-
-
-def _listed_rows(items: Iterable[Any], name: str, lookup: _Lookup) -> list[Row]:
-    placed = {f"{name}, row {number}": item for number, item in enumerate(items, 1)}
-    tabbed = _tabbed_rows(placed, lookup) if all(isinstance(item, str) for item in placed.values()) else []
-    return tabbed or [_item_row(where, item) for where, item in placed.items()]
-
-
-def _rows(source: Any, name: str, lookup: _Lookup) -> list[Row]:
-    if isinstance(source, str | os.PathLike):
-        return _file_rows(Path(source).expanduser(), lookup)
-    if isinstance(source, bytes | Set) or not hasattr(source, "__iter__"):
-        raise InputError(f"{name}: give a list with an ending for each story")
-    if isinstance(source, Mapping) and _is_header([plain_name(key) for key in source if not lookup.by_id(str(key))]):
-        return _listed_rows(from_columns(source), name, lookup)
-    if not hasattr(source, "items"):
-        return _listed_rows(source, name, lookup)
-    pairs = source.items()
-    if hasattr(source, "itertuples"):
-        if not source.columns.is_unique:
-            raise InputError(f"{name}: two columns have the same name")
-        pairs = zip(source.index, source.to_dict("records"), strict=True)
-    column = "key" if isinstance(source, Mapping) or source.index.name is not None else INDEX
-    rows = [(key, _item_row(f"{name}[{key!r:.50}]", item)) for key, item in pairs]
-    return [Row(row.where, {column: plain_value(key)} | row.values) for key, row in rows]
-
-# %% ../../nbs/6_appendix/20_join.ipynb #53242d9c
-def _id_columns(rows: Sequence[Row], cells: Mapping[str, list[str]], lookup: _Lookup, by_context: bool) -> list[str]:
+def _id_columns(rows: Sequence[Row], cells: Mapping[str, list[str]], lookup: Lookup, by_context: bool) -> list[str]:
     """The columns that hold ids. With contexts to go by, ids that are all strange to these stories are passed over."""
     known = {name: [lookup.by_id(text) for text in texts] for name, texts in cells.items()}
-    named = _called(_ID, cells)
+    named = called(_ID, cells)
     numeric = [name for name, texts in cells.items() if all(plain_number(text).isdigit() for text in texts)]
     by_content = [name for name in cells if name not in numeric and 2 * sum(map(bool, known[name])) > len(rows)]
     matching = [name for name in cells if name in by_content or (name in named and any(known[name]))]
@@ -187,14 +49,14 @@ def _id_columns(rows: Sequence[Row], cells: Mapping[str, list[str]], lookup: _Lo
     return []
 
 
-def _context_columns(cells: Mapping[str, list[str]], lookup: _Lookup) -> list[str]:
+def _context_columns(cells: Mapping[str, list[str]], lookup: Lookup) -> list[str]:
     """The columns that hold these stories' contexts, or that plainly hold other stories'."""
-    plainly = _called("context|prompt|beginning|sentences", cells)
+    plainly = called("context|prompt|beginning|sentences", cells)
     different = {name: list(dict.fromkeys(texts))[:200] for name, texts in cells.items()}
     prose = [name for name in plainly if sum(len(text.split()) > 3 for text in different[name]) > 1]
     return [name for name in cells if name in prose or any(map(lookup.by_context, different[name]))]
 
-# %% ../../nbs/6_appendix/20_join.ipynb #83965bca
+# %% ../../nbs/6_appendix/20_join.ipynb #d1dfb8e7
 class _Claim(NamedTuple):
     """An ending, and the places of the stories that its row allows. They are None if the row does not say."""
 
@@ -204,46 +66,15 @@ class _Claim(NamedTuple):
     key: str  # what it was known by, for error messages
 
 
-def _ending_column(row: Row) -> str:
-    if list(row.values) == ["story"]:  # a bare string in JSON
-        return "story"
-    names = _called(_ENDING, row.values) or _called(_ENDING_OTHERWISE, row.values)
-    if not names:
-        raise InputError(f"{row.where}: no column 'ending' among {', '.join(row.values)}")
-    if len(names) > 1:
-        raise InputError(f"{row.where}: '{names[0]}' and '{names[1]}' could both be the ending; keep one")
-    return names[0]
-
-
-def _ending_in(row: Row) -> tuple[str, str]:
-    """What was said before the ending, if it is a chat's reply, and the ending."""
-    column = _ending_column(row)
-    value = row.values[column]
-    if isinstance(value, _Verbatim):
-        return "", str(value)
-    chat = exchange(row.where, column, value)
-    return chat if chat and all(chat) else ("", text_in(row.where, column, value))
-
-
-def _other_cells(rows: Sequence[Row]) -> dict[str, list[str]]:
-    """The text of each column beside the ending. Numbered sentences count as one column."""
-    names = dict.fromkeys(name for row in rows for name in row.values if name != _ending_column(row))
-    sentences = sorted(_called(USUAL["sentence"], names), key=lambda name: int(re.sub(r"\D", "", name)))
-    columns = {name: [name] for name in names if name not in sentences}
-    if sentences:
-        columns["sentences"] = sentences
-    return {name: [gist(row, group) for row in rows] for name, group in columns.items()}
-
-
-def _claims(rows: Sequence[Row], lookup: _Lookup) -> list[_Claim]:
-    cells = _other_cells(rows)
+def _claims(rows: Sequence[Row], lookup: Lookup) -> list[_Claim]:
+    cells = other_cells(rows)
     contexts = _context_columns(cells, lookup) if lookup.openings else []
     ids = _id_columns(rows, cells, lookup, bool(contexts))
-    golds = _called("gold(ending)?|references?|target", cells)
-    texts = [_ending_in(row) for row in rows]
+    golds = called("gold(ending)?|references?|target", cells)
+    texts = [ending_in(row) for row in rows]
     repeats = [lookup.by_context(before or ending) for before, ending in texts]
     if 2 * sum(map(bool, repeats)) <= sum(bool(ending) for _, ending in texts):  # a short one is then chance
-        repeats = [{place for place in found if len(lookup.contexts[place]) >= _LONG} for found in repeats]
+        repeats = [{place for place in found if len(lookup.contexts[place]) >= LONG_CONTEXT} for found in repeats]
     claims = []
     for number, row in enumerate(rows):
         clues = {}
@@ -275,7 +106,7 @@ def _after(prompt: str, text: str) -> str:
     return re.sub(rf"^{closing}[.!?”’]*\s*", "", text[cut:])
 
 
-def _without_contexts(pairs: Sequence[tuple[int, str]], lookup: _Lookup) -> list[tuple[int, str]]:
+def _without_contexts(pairs: Sequence[tuple[int, str]], lookup: Lookup) -> list[tuple[int, str]]:
     repeating = [(place, text) for place, text in pairs if place in lookup.by_context(text)]
     rests = {(place, text): _after(lookup.stories[place].prompt, text) for place, text in repeating}
     if not any(rests.values()):
@@ -283,7 +114,7 @@ def _without_contexts(pairs: Sequence[tuple[int, str]], lookup: _Lookup) -> list
     return [(place, rests.get((place, text), text)) for place, text in pairs]
 
 # %% ../../nbs/6_appendix/20_join.ipynb #cd6e2c64
-def _strays(claims: Sequence[_Claim], lookup: _Lookup) -> list[_Claim]:
+def _strays(claims: Sequence[_Claim], lookup: Lookup) -> list[_Claim]:
     """The endings that belong elsewhere, if there are too many to be chance."""
     golds = [lookup.by_gold(claim.ending) for claim in claims]
     elsewhere = {min(found): claims[place] for place, found in enumerate(golds) if found and place not in found}
@@ -301,7 +132,7 @@ def _strays(claims: Sequence[_Claim], lookup: _Lookup) -> list[_Claim]:
     return []
 
 
-def _check_order(claims: Sequence[_Claim], lookup: _Lookup) -> None:
+def _check_order(claims: Sequence[_Claim], lookup: Lookup) -> None:
     advice = "give the file the columns id and ending"
     if strays := _strays(claims, lookup):
         raise InputError(
@@ -312,7 +143,7 @@ def _check_order(claims: Sequence[_Claim], lookup: _Lookup) -> None:
         raise InputError(f"{claims[0].where}: the endings start with the stories' ids; {advice}")
 
 # %% ../../nbs/6_appendix/20_join.ipynb #c8d95537
-def _closest(claim: _Claim, lookup: _Lookup) -> list[int]:
+def _closest(claim: _Claim, lookup: Lookup) -> list[int]:
     """The stories that a row allows. Where one's context is part of another's, the longer is meant."""
     places = sorted(claim.places or ())
     longest = max((len(lookup.contexts[place]) for place in places), default=0)
@@ -329,7 +160,7 @@ def _keyed(claims: Sequence[_Claim], others: bool) -> list[_Claim]:
     return [claim for claim in claims if claim.places]
 
 
-def _by_key(claims: Sequence[_Claim], lookup: _Lookup) -> list[tuple[int, str]]:
+def _by_key(claims: Sequence[_Claim], lookup: Lookup) -> list[tuple[int, str]]:
     stories = lookup.stories
     groups = defaultdict(list)
     for claim in claims:
@@ -354,8 +185,8 @@ def _join(stories: Sequence[Story], source: Any, name: str, every: bool) -> list
     """The place of each story that is ended, and its ending."""
     is_file = isinstance(source, str | os.PathLike)
     label = source if is_file else name
-    lookup = _Lookup(stories)
-    claims = _claims(_rows(source, name, lookup), lookup)
+    lookup = Lookup(stories)
+    claims = _claims(ending_rows(source, name, lookup), lookup)
     keyless = all(claim.places is None for claim in claims)
     in_order = all(claim.places is None or place in claim.places for place, claim in enumerate(claims))
     if in_order and len(claims) == len(stories):
@@ -385,8 +216,8 @@ def endings_per_story(
     stories: Sequence[Story], source: Any, name: str = "endings", *, others: bool = False
 ) -> dict[str, list[str]]:
     """Each story's endings, in the source's order. With `others`, rows for other stories are left out."""
-    lookup = _Lookup(stories)
-    claims = _claims(_rows(source, name, lookup), lookup)
+    lookup = Lookup(stories)
+    claims = _claims(ending_rows(source, name, lookup), lookup)
     pairs = [(place, claim) for claim in _keyed(claims, others) for place in _closest(claim, lookup)]
     endings = _without_contexts([(place, claim.ending) for place, claim in pairs], lookup)
     found: dict[str, list[str]] = {}

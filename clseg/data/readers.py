@@ -30,8 +30,7 @@ from clseg.data.tables import (
     read_columns,
     read_table,
 )
-from .text import Sentences, reply, text_in
-from .text_files import text_rows
+from .text import Sentences, reply, text_in, text_rows
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #3b71bda7
 PAIRS = {".source": ".target", ".src": ".tgt", ".post": ".response"}

@@ -6,6 +6,7 @@
 __all__ = ['with_references']
 
 # %% ../../nbs/6_appendix/22_references.ipynb #2610880f
+import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -99,7 +100,9 @@ def _matched(endings: Any, references: Any) -> tuple[list[str], list[list[str]]]
 
 def with_references(endings: Any, references: Any) -> tuple[list[str], list[list[str]]]:
     """The endings, and a list of references for each."""
-    texts, groups = _matched(_opened(endings, "endings"), _opened(references, "references"))
+    references = _opened(references, "references")
+    is_file = isinstance(endings, str | os.PathLike) and _is_table(references)
+    texts, groups = _matched(endings if is_file else _opened(endings, "endings"), references)
     if len(texts) != len(groups) or not texts:
         raise InputError(f"cannot score {len(texts)} endings against {len(groups)} references")
     return texts, groups

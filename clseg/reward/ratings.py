@@ -71,9 +71,9 @@ def _rating(where: str, cell: Any) -> float:
     return float(given.replace(",", "."))
 
 
-def read_rated(path: Path, scale: Any = None, *ends: float) -> list[Rated]:
+def read_rated(path: Path, scale: tuple[float, float] | None = None) -> list[Rated]:
     """A table of ratings, put on the scale of 0 to 2. `scale` is the worst rating and the best."""
-    worst, best = (scale, *ends) if ends else scale or (0, 2)
+    worst, best = scale or (0, 2)
     if worst == best or not math.isfinite(worst + best):
         raise InputError("the scale needs two different ends")
     found: dict[tuple[str, str], list[float]] = {}
