@@ -249,18 +249,18 @@ def doors(twenty, gold, tiny_judge, tmp_path, capsys):
         if status:
             assert status == 2 and said.err.count("\n") == 1
             raise InputError(said.err)
-        return [json.loads(line) for line in said.out.splitlines()]
+        return said.out
 
     def judged(source):
-        rows = command("judge", path, "--endings", source, "--model", tiny_judge)
-        return [row["fit"] for row in rows] == pytest.approx(fits, abs=0.1)
+        lines = command("judge", path, "--endings", source, "--model", tiny_judge).splitlines()
+        return [json.loads(line)["fit"] for line in lines] == pytest.approx(fits, abs=0.1)
 
     def compared(source):
         theirs, ours = read_sources(twenty, {"theirs": source, "ours": gold})
         return theirs.endings == ours.endings
 
     return {
-        "clseg score": lambda source: command("score", source, path)[0]["rougeL_f"] == 100,
+        "clseg score": lambda source: json.loads(command("score", source, path))["rougeL_f"] == 100,
         "clseg judge": judged,
         "score": lambda source: clseg.score(source, twenty)["rougeL_f"] == 100,
         "judge": lambda source: clseg.judge(twenty, source, tiny_judge) == fits,

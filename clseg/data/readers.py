@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PAIRS', 'from_columns', 'read_entries', 'read_stories', 'as_stories', 'read_finished', 'read_cloze', 'read_split',
-           'endings_by_id', 'read_endings', 'checked_endings', 'preference_rows']
+           'endings_by_id', 'checked_endings', 'preference_rows']
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #388d23a1
 import re
@@ -27,10 +27,9 @@ from clseg.data.tables import (
     plain_name,
     plain_number,
     plain_value,
-    read_columns,
     read_table,
 )
-from .text import Sentences, reply, text_in, text_rows
+from .text import Sentences, text_rows
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #3b71bda7
 PAIRS = {".source": ".target", ".src": ".tgt", ".post": ".response"}
@@ -253,49 +252,19 @@ def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
         getattr(split, _SPLITS[entry.split.lower()]).append(entry.story)
     return split
 
-# %% ../../nbs/6_appendix/06_readers.ipynb #ee742fb4
-def endings_by_id(path: str | Path, stories: Sequence[Story], some: bool = False) -> dict[str, str]:
-    """Matched by id from a table, or in order from a file with one a line. With `some`, ids may leave stories out."""
-    if Path(path).suffix.lower() not in TABLES:
-        rows = [Row(f"{path}, line {n}", {"ending": line}) for n, line in numbered_lines(Path(path), len(stories))]
-    else:
-        rows = read_columns(Path(path), "ending")
-    named = any("id" in row.values for row in rows)
-    if len(rows) != len(stories) and not (some and named):
-        raise InputError(f"{path}: has {len(rows)} endings, but there are {len(stories)} stories")
-    texts = [reply(row.where, "ending", row.values["ending"], "") for row in rows]
-    if not named:
-        return {story.id: text for story, text in zip(stories, texts, strict=True)}
-    known, endings = {plain_number(s.id): s.id for s in stories} | {s.id: s.id for s in stories}, {}
-    for (where, values), text in zip(rows, texts, strict=True):
-        given = text_in(where, "id", values.get("id"))
-        story_id = known.get(given, known.get(plain_number(given)))
-        if story_id is None or story_id in endings:
-            raise InputError(f"{where}: the id '{given}' is {'not a story' if story_id is None else 'repeated'}")
-        endings[story_id] = text
-    return endings
+# %% ../../nbs/6_appendix/06_readers.ipynb #a1aa3be5
+def endings_by_id(path: str | Path, stories: Sequence[Story], some: bool = True) -> dict[str, str]:
+    """See `clseg.data.join.endings_by_id`."""
+    from clseg.data import join
+
+    return join.endings_by_id(stories, path)
 
 
-def read_endings(path: str | Path, stories: Sequence[Story]) -> list[str]:
-    """An ending for each story, in the stories' order."""
-    endings = endings_by_id(path, stories)
-    return [endings[story.id] for story in stories]
-
-# %% ../../nbs/6_appendix/06_readers.ipynb #ceffa013
 def checked_endings(stories: Sequence[Story], endings: Any, what: str) -> list[str]:
-    """An ending for each story, from a sequence in the stories' order or from a mapping by id."""
-    if isinstance(endings, Mapping):
-        if absent := [story.id for story in stories if story.id not in endings]:
-            raise InputError(f"{what}: no ending for {len(absent)} of the stories, such as {absent[0]}")
-        endings = [endings[story.id] for story in stories]
-    if isinstance(endings, str) or not isinstance(endings, Iterable):
-        raise InputError(f"{what}: give a list with an ending for each story")
-    if len(endings := list(endings)) != len(stories):
-        raise InputError(f"{what}: has {len(endings)} endings, but there are {len(stories)} stories")
-    for story, ending in zip(stories, endings, strict=True):
-        if not isinstance(ending, str):
-            raise InputError(f"{what}: the ending of story {story.id} is {ending!r}, and not text")
-    return endings
+    """See `clseg.data.join.join_endings`."""
+    from clseg.data import join
+
+    return join.join_endings(stories, endings, what)
 
 
 def preference_rows(stories: Iterable[Story]) -> list[dict[str, str]]:
