@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PAIRS', 'from_columns', 'read_entries', 'read_stories', 'as_stories', 'read_finished', 'read_cloze', 'read_split',
-           'endings_by_id', 'checked_endings', 'preference_rows']
+           'preference_rows']
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #388d23a1
 import re
@@ -252,21 +252,7 @@ def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
         getattr(split, _SPLITS[entry.split.lower()]).append(entry.story)
     return split
 
-# %% ../../nbs/6_appendix/06_readers.ipynb #a1aa3be5
-def endings_by_id(path: str | Path, stories: Sequence[Story], some: bool = True) -> dict[str, str]:
-    """See `clseg.data.join.endings_by_id`."""
-    from clseg.data import join
-
-    return join.endings_by_id(stories, path)
-
-
-def checked_endings(stories: Sequence[Story], endings: Any, what: str) -> list[str]:
-    """See `clseg.data.join.join_endings`."""
-    from clseg.data import join
-
-    return join.join_endings(stories, endings, what)
-
-
+# %% ../../nbs/6_appendix/06_readers.ipynb #ecd6ac0d
 def preference_rows(stories: Iterable[Story]) -> list[dict[str, str]]:
     """One prompt/chosen/rejected row for each negative, as preference trainers take them."""
     return [
