@@ -677,8 +677,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'clseg.engine.tokens.as_chat': ('5_engine/tokens.html#as_chat', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens.before_reply': ('5_engine/tokens.html#before_reply', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens.closing_token': ('5_engine/tokens.html#closing_token', 'clseg/engine/tokens.py'),
-                                     'clseg.engine.tokens.has_conventions': ( '5_engine/tokens.html#has_conventions',
-                                                                              'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens.is_chat_model': ('5_engine/tokens.html#is_chat_model', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens.prompt_tokens': ('5_engine/tokens.html#prompt_tokens', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens.render_chat': ('5_engine/tokens.html#render_chat', 'clseg/engine/tokens.py'),

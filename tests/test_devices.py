@@ -16,7 +16,7 @@ from clseg.engine.loop import Stepper
 from clseg.engine.packing import Encoded
 from clseg.method.objectives import masked_unlikelihood, ranking
 from clseg.method.scl import unlikelihood
-from clseg.method.training import story_loss
+from clseg.method.training import TokenizedExample, preference_loss
 from clseg.settings import Training
 
 
@@ -56,9 +56,10 @@ def step_without_data(family, objective):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZE))
     scoring._verdicts[model] = scoring._plain_heads[model] = True  # each is probed once, before the first step
-    stepper = Stepper(model.train(), story_loss(objective, 1.0), Training(clip=1.0, micro_tokens=20))
+    stepper = Stepper(model.train(), preference_loss(objective, 1.0), Training(clip=1.0, micro_tokens=20))
     stepper.optimizer = torch.optim.SGD(stepper.weights)  # fused Adam has no meta kernel
-    return stepper([Encoded("a", [*range(3, 20)], [[4, 5, 2], [7, 2]]), Encoded("b", [5], [[3, 2]])], 0, 1e-5)
+    stories = [Encoded("a", [*range(3, 20)], [[4, 5, 2], [7, 2]]), Encoded("b", [5], [[3, 2]])]
+    return stepper([TokenizedExample(story.id, [story]) for story in stories], 0, 1e-5)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py checks the real device")

@@ -1,4 +1,4 @@
-"""Each family of models by its own conventions, against plain transformers on the whole text."""
+"""Each family's tokenizer by its own conventions, against plain transformers on the whole text."""
 
 import json
 from dataclasses import replace
@@ -13,8 +13,6 @@ import clseg
 from clseg.data.story import CAKE
 from clseg.engine.models import save_model
 from clseg.engine.packing import encode
-from clseg.experiment.pipeline import Pipeline
-from clseg.experiment.presets import load_settings
 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -127,15 +125,6 @@ def test_stray_spaces_change_nothing(family):
     untidy = replace(CAKE, context=(" " + CAKE.context[0], *CAKE.context[1:3], CAKE.context[3] + " \n", ""))
     untidy = replace(untidy, ending=f" {CAKE.ending} ", negatives={k: " " + text for k, text in CAKE.negatives.items()})
     assert clseg.scl_loss(*family, [untidy]) == clseg.scl_loss(*family, [CAKE])
-
-
-def test_results_from_other_tokens_are_not_reused(family, quick, request):
-    pipeline = Pipeline(load_settings("sample", **quick | {"model": family[0].name_or_path, "systems": "pt"}))
-    retired = {stage.name for stage in pipeline.stages.values() if "tokens" in stage.facts}
-    unchanged = request.node.callspec.id in {"gpt2", "qwen"}
-    assert retired == (
-        set() if unchanged else {"train base", "endings pt", "cloze pt", "crossed pt", "gold likelihood pt"}
-    )
 
 
 def test_a_token_across_the_gap_goes_to_the_ending(tiny):

@@ -13,7 +13,7 @@ from clseg.engine.loop import Stepper
 from clseg.engine.packing import encode
 from clseg.engine.scoring import log_likelihoods, score_endings
 from clseg.method.scl import unlikelihood
-from clseg.method.training import story_loss
+from clseg.method.training import TokenizedExample, preference_loss
 from clseg.settings import Training
 
 GPU = torch.cuda.is_available()
@@ -53,8 +53,8 @@ def test_training_resumes(medium, tmp_path):
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_a_step_never_waits_for_the_gpu(medium):
     model, tokenizer, stories = medium
-    stepper = Stepper(copy.deepcopy(model).train(), story_loss(unlikelihood, 1.0), Training(clip=1.0))
-    batch = encode(tokenizer, stories, 1024)
+    stepper = Stepper(copy.deepcopy(model).train(), preference_loss(unlikelihood, 1.0), Training(clip=1.0))
+    batch = [TokenizedExample(story.id, [story]) for story in encode(tokenizer, stories, 1024)]
     stepper(batch, 0, 1e-5)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -66,10 +66,11 @@ def test_a_step_never_waits_for_the_gpu(medium):
 
 def test_gradients_are_numbers_at_every_width(medium):
     model, tokenizer, stories = medium
-    stepper = Stepper(copy.deepcopy(model).train(), story_loss(unlikelihood, 1.0), Training())
+    stepper = Stepper(copy.deepcopy(model).train(), preference_loss(unlikelihood, 1.0), Training())
     (story,) = encode(tokenizer, stories[:1], 1024)
     for extra in range(130 if GPU else 3):
-        stepper([replace(story, context=story.context + [5] * extra)] * 2, extra, 1e-6)
+        longer = replace(story, context=story.context + [5] * extra)
+        stepper([TokenizedExample(story.id, [longer])] * 2, extra, 1e-6)
     assert all(weight.isfinite().all() for weight in stepper.weights)
 
 

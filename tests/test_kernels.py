@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 
 import clseg
 from clseg.bench.contests import random_gpt2
-from clseg.engine import kernels, matmul
+from clseg.engine import kernels, matmul, models
 from clseg.engine.decoding import Rule, write_endings
 from clseg.engine.models import has_bfloat16, precision
 from clseg.engine.packing import Encoded, attention_mask, pack
@@ -21,11 +21,17 @@ from clseg.experiment.presets import load_settings
 from clseg.settings import Decoding
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these kernels are for a CPU")
-needs_bfloat16 = pytest.mark.skipif(not matmul.cpu_has_bfloat16(), reason="needs bfloat16 instructions")
+
 
 SIZE = {"vocab_size": 5000, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZE |= {"intermediate_size": 256, "bos_token_id": 1, "eos_token_id": 2}
 BATCH = [Encoded(str(n), [*range(3, n)], [[4, 5, 4999, 2], [7, 2]]) for n in (30, 14, 17, 4, 25)]
+
+
+@pytest.fixture
+def bfloat16(monkeypatch):
+    """Take the bfloat16 path on any processor. One without instructions for it emulates them."""
+    monkeypatch.setattr(models, "has_bfloat16", lambda model: True)
 
 
 @pytest.mark.parametrize("p", [1e-9, 0.3])
@@ -60,9 +66,9 @@ def loss_and_gradient(model, packed, bf16):
     return loss.item(), torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
 
 
-@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=needs_bfloat16)])
+@pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_wide_model_gets_the_oracles_loss_and_gradient(family, bf16):
+def test_a_wide_model_gets_the_oracles_loss_and_gradient(family, bf16, bfloat16):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZE)).eval()
     (loss, ours), (expected, theirs) = loss_and_gradient(model, True, bf16), loss_and_gradient(model, False, False)
@@ -82,8 +88,7 @@ def test_an_encoder_loses_nothing_with_its_padding():
 
 
 @pytest.mark.slow
-@needs_bfloat16
-def test_gpt2s_large_logits_survive_bfloat16(distilgpt2, stories):
+def test_gpt2s_large_logits_survive_bfloat16(distilgpt2, stories, bfloat16):
     seen, some = [], stories[:4]
 
     def watching(logits, *_):

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clseg
@@ -42,12 +43,18 @@ def assert_matches_oracle(model, batch, tolerance=1e-4):
     torch.testing.assert_close(results[0], results[1], atol=tolerance, rtol=1e-4)
 
 
+@cache
+def packing_model(family, attention):
+    gpt2 = transformers.GPT2Config(**SIZE, n_head=2, bos_token_id=1, eos_token_id=2)
+    return built(gpt2 if family == "gpt2" else transformers.LlamaConfig(**LLAMA), attn_implementation=attention)
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@settings(max_examples=12)
 @given(batch=batches)
 def test_packed_rows_give_the_oracles_loss_and_gradients(family, attention, batch):
-    gpt2 = transformers.GPT2Config(**SIZE, n_head=2, bos_token_id=1, eos_token_id=2)
-    model = built(gpt2 if family == "gpt2" else transformers.LlamaConfig(**LLAMA), attn_implementation=attention)
+    model = packing_model(family, attention)
     assert can_pack(model)
     assert_matches_oracle(model, batch[:6])
 

@@ -1,5 +1,7 @@
 """oneDNN's products against PyTorch's own, on any processor that has the library."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers
@@ -25,16 +27,18 @@ BATCH = [Encoded("a", [*range(3, 20)], [[4, 5, 4999, 2], [7, 2]]), Encoded("b", 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_onednn_gives_the_same_loss_and_gradients(monkeypatch, family, options):
     results, calls = [], []
+    onednn = Mock(wraps=torch.ops.mkldnn._linear_pointwise)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", onednn)
     for faster in False, True:
         monkeypatch.setattr(matmul, "_onednn_is_faster", lambda faster=faster: faster)
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family])
-        with prepared(model, Training(**options)), torch.profiler.profile() as profiler:
+        with prepared(model, Training(**options)):
             scores = score_endings(model, BATCH)
             loss = scores.per_ending(scores.log_p).mean()
             loss.backward()
             results.append([loss, *(weight.grad for weight in model.parameters() if weight.requires_grad)])
-        calls.append(sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()))
+        calls.append(onednn.call_count)
     assert calls[0] == 0 < calls[1]
     torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=1e-4)
 
@@ -52,3 +56,18 @@ def test_a_few_rows_give_the_same_with_the_weight_first(monkeypatch, shape):
         calls.append(sum(event.name == "aten::linear" for event in profiler.events()))
     assert calls[1] == 0 < calls[0]
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.skipif(not matmul.cpu_has_bfloat16(), reason="needs bfloat16 instructions")
+def test_a_laid_out_weight_gives_the_layers_output():
+    layer = torch.nn.Linear(256, 128).requires_grad_(False)
+    rows = torch.randn(6, 256).bfloat16()
+    found = matmul.rounded_layer(rows, matmul.laid_out(layer.weight), layer.bias)
+    torch.testing.assert_close(found.float(), layer(rows.float()), atol=0.02, rtol=0)
+
+
+def test_eight_bit_weights_give_nearly_the_layers_output():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, 128).requires_grad_(False)
+    rows = torch.randn(2, 3, 256)
+    torch.testing.assert_close(matmul.Int8Layer(layer.weight, layer.bias)(rows), layer(rows), atol=0.02, rtol=0)

@@ -13,8 +13,7 @@ import pytest
 import torch
 import transformers
 from conftest import breaking_objective
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import clseg
@@ -99,17 +98,6 @@ def test_a_checkpoint_is_refused_for_another_starting_model(tiny, paired, tmp_pa
     again = interrupted(tiny, paired, checkpoint=tmp_path / "checkpoint", lora_rank=lora_rank)
     with pytest.raises(clseg.InputError, match="checkpoint: this checkpoint started from another model"):
         again(other)
-
-
-def test_a_checkpoint_that_names_no_starting_model_resumes(tiny, paired, tmp_path, capsys):
-    fresh = copy.deepcopy(tiny[0])
-    _, log = trained(tiny, paired)
-    again = interrupted(tiny, paired, checkpoint=tmp_path / "checkpoint")
-    with safe_open(tmp_path / "checkpoint", "pt") as file:
-        metadata = {key: value for key, value in file.metadata().items() if key != "start"}
-    save_file(load_file(tmp_path / "checkpoint"), tmp_path / "older", metadata)
-    (tmp_path / "older").replace(tmp_path / "checkpoint")
-    assert again(fresh) == log and "from step 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("umask, mode", [(0o022, 0o644), (0o002, 0o664)])

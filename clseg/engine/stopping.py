@@ -92,7 +92,8 @@ _MARKS = ('"', "'", "“", "‘", "(", "$")
 @lru_cache(maxsize=2)
 def openings(tokenizer: Tokenizer, size: int, device: torch.device, ends: tuple[int, ...] = ()) -> Openings:
     """Sort the vocabulary into words, opening marks and the rest, among which are the tokens that end a text."""
-    texts = tokenizer.batch_decode([[token] for token in range(min(size, len(tokenizer)))], skip_special_tokens=True)
+    tokens = [[token] for token in range(min(size, len(tokenizer)))]
+    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     texts = ["" if token in ends else text for token, text in enumerate(texts)] + [""] * (size - len(texts))
     words = [bool(re.match(_WORD, text)) for text in texts]
     marks = [text.strip(" ") in _MARKS for text in texts]
@@ -110,7 +111,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 folder = "."
-tokenizer = AutoTokenizer.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
 model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 ends = {ends}
 model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0], repetition_penalty={penalty})
@@ -146,7 +147,7 @@ def end_story(context):
         prefix_allowed_tokens_fn=lambda _, ids: allowed_after(ids[start:].tolist()),
     )
     written = [token for token in output[0, start:].tolist() if token not in ends]
-    return cut(tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    return cut(tokenizer.decode(written, skip_special_tokens=True))
 
 
 print(end_story({example!r}))

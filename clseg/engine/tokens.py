@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tokenizer', 'CHAT_DATE', 'TODAY', 'StoryTokens', 'tokenize', 'start_tokens', 'is_chat_model', 'as_chat',
-           'render_chat', 'before_reply', 'closing_token', 'prompt_tokens', 'story_tokens', 'has_conventions']
+           'render_chat', 'before_reply', 'closing_token', 'prompt_tokens', 'story_tokens']
 
 # %% ../../nbs/5_engine/02_tokens.ipynb #4f64badf
 import re
@@ -195,10 +195,3 @@ def story_tokens(tokenizer: Tokenizer, stories: Sequence[Story], window: int) ->
         room = window - max(map(len, endings))
         found.append((_fit(story, start, context, room, tokenizer), [[*ending, end] for ending in endings]))
     return found
-
-# %% ../../nbs/5_engine/02_tokens.ipynb #8955fb82
-def has_conventions(tokenizer: Tokenizer) -> bool:
-    """Whether a story's tokens are other than those of its context and of its ending, each tokenised alone."""
-    stories = [Story("", CAKE.context[:count], CAKE.context[count]) for count in (1, 2, 3)]
-    pieces = [tokenize(tokenizer, [story.prompt, " " + story.ending]) for story in stories]
-    return pieces != [[context, gold[:-1]] for context, (gold,) in story_tokens(tokenizer, stories, 2048)]
