@@ -786,6 +786,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'clseg/evaluation/significance.py'),
                                                'clseg.evaluation.significance._intervals': ( '2_beyond/controls.html#_intervals',
                                                                                              'clseg/evaluation/significance.py'),
+                                               'clseg.evaluation.significance._wilcoxon': ( '2_beyond/controls.html#_wilcoxon',
+                                                                                            'clseg/evaluation/significance.py'),
                                                'clseg.evaluation.significance.compare': ( '2_beyond/controls.html#compare',
                                                                                           'clseg/evaluation/significance.py'),
                                                'clseg.evaluation.significance.holm': ( '2_beyond/controls.html#holm',

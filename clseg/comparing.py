@@ -71,7 +71,7 @@ def _from_run(run: Run, stories: Sequence[Story]) -> list[Given]:
 def _from_source(name: str, source: Any, stories: Sequence[Story]) -> list[Given]:
     """The systems of one source. A `name` replaces a file's, and goes before those of a run's systems."""
     if not isinstance(source, str | os.PathLike | Run):
-        return [Given(name, "", endings_by_id(stories, source, name), "Given as a list.")]
+        return [Given(name, "", endings_by_id(stories, source, name), "Endings given as a list.")]
     path = source.path if isinstance(source, Run) else Path(source).expanduser()
     if path.is_dir():
         if not is_run(path):

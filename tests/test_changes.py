@@ -200,7 +200,7 @@ def test_a_saved_model_stops_as_in_its_run(small, tmp_path, capsys):
     assert written[0] == run.endings("ft") != written[1]
 
 
-@pytest.mark.parametrize("count, digits", [(12, 6), (12, 0), (40, 6), (200, 0)])
+@pytest.mark.parametrize("count, digits", [(12, 6), (9, 0), (14, 0), (40, 6), (200, 0)])
 def test_the_wilcoxon_test_is_scipys_own(count, digits):
     ours, control = np.random.default_rng(0).normal([[1], [0]], 2, (2, count)).round(digits)
     assert paired("a", "fit", ours, control, resamples=10).p == pytest.approx(wilcoxon(ours, control).pvalue)

@@ -10,7 +10,7 @@ from clseg.basics import write_jsonl
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
-from clseg.report import exhibits
+from clseg.report import figures, tables
 from clseg.report.runs import read_rows
 
 EVERY_TABLE = """
@@ -64,9 +64,9 @@ def test_a_row_of_every_table_reaches_the_report(quick, tmp_path):
     assert run.metrics["filters"]["hard_echo"] == {"candidates": 192, "not opening": 144, "kept": 48}
     endings = list(run.endings("hard").values())
     assert endings != clseg.generate(model, tokenizer, run.stories, max_new_tokens=6)
-    assert exhibits.tables(run)["consistency"].loc["hard", "letters"] == sum(map(len, endings)) / 40
+    assert tables.tables(run)["consistency"].loc["hard", "letters"] == sum(map(len, endings)) / 40
     assert "own_loss" not in run.metrics["systems"]["copy_last"] and "letters" in run.metrics["yardsticks"]["gold"]
-    assert "my loss (lower is better)" in [panel.get_title() for panel in exhibits.differences(run).axes]
+    assert "my loss (lower is better)" in [panel.get_title() for panel in figures.differences(run).axes]
     assert "Mine: worse my loss" in run.metrics["verdict"]["hard"]
 
 

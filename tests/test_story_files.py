@@ -18,8 +18,7 @@ from clseg import InputError, Story, read_stories
 from clseg.data.story import CAKE
 from clseg.data.tables import read_text
 from clseg.data.text import unpacked
-from clseg.report.rating_page import SCALES
-from clseg.report.study import make_study, score_study
+from clseg.report.study import SCALES, make_study, score_study
 from clseg.reward.ratings import read_rated
 
 CONTEXT, ENDING, WRONG = ("A dog ran.", "It got lost."), "It came home.", "It flew away."

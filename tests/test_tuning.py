@@ -16,7 +16,7 @@ from clseg.experiment.presets import load_settings
 from clseg.experiment.store import Role
 from clseg.method.training import validation_scores
 from clseg.notebook import Experiment
-from clseg.report import exhibits
+from clseg.report import figures
 from clseg.settings import Training
 
 
@@ -98,7 +98,7 @@ def test_a_sweep_chooses_on_validation_and_scores_only_the_winner(quick, tmp_pat
         run.path / "models/ft/model.safetensors", f"{pipeline.plan.path(alone)}/model.safetensors", False
     )
     assert run.manifest["settings"]["lr"] == [1e-6, 1e-2, 3] and list(run.systems.index)[:3] == ["ft", "gcl", "control"]
-    titles = [panel.get_title() for panel in exhibits.validation(run).axes]
+    titles = [panel.get_title() for panel in figures.validation(run).axes]
     assert sorted(titles) == ["log p: gold", "log p: negatives", "validation: loss"]
     assert all(f">{title}</h2>" in (run.path / "report.html").read_text() for title in ("Validation", "Tuning"))
 

@@ -9,10 +9,11 @@ __all__ = ['RESAMPLES', 'Difference', 'paired', 'holm', 'compare', 'verdict']
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import wilcoxon
+from scipy.stats import rankdata, wilcoxon
 
 from .measures import MEASURES, Measure
 from ..method.systems import COPIES
@@ -56,6 +57,16 @@ def _intervals(gaps: Sequence[np.ndarray], resamples: int) -> np.ndarray:
     return np.percentile(means, [2.5, 97.5], axis=0).T
 
 
+def _wilcoxon(gaps: np.ndarray) -> float:
+    """SciPy's p-value. For up to 13 stories it tries every choice of signs, which takes it over a second."""
+    if len(gaps) > 13:
+        return float(wilcoxon(gaps).pvalue)
+    ranks = rankdata(abs(gaps[gaps != 0]))
+    sums = np.array(list(product((0, 1), repeat=len(ranks)))) @ ranks
+    seen = ranks[gaps[gaps != 0] > 0].sum()
+    return min(1.0, 2 * float(min(np.mean(sums <= seen), np.mean(sums >= seen))))
+
+
 def _differences(pairs: Mapping[tuple[str, str], tuple[ArrayLike, ArrayLike]], resamples: int) -> list[Difference]:
     gaps = {key: np.atleast_2d(np.asarray(a, float) - np.asarray(b, float)) for key, (a, b) in pairs.items()}
     found = {}
@@ -63,7 +74,7 @@ def _differences(pairs: Mapping[tuple[str, str], tuple[ArrayLike, ArrayLike]], r
         alike = {key: gap for key, gap in gaps.items() if gap.shape == shape}
         for (key, gap), (low, high) in zip(alike.items(), _intervals(list(alike.values()), resamples), strict=True):
             by_story = gap.mean(0).round(9)
-            p = wilcoxon(by_story).pvalue if by_story.any() else 1.0
+            p = _wilcoxon(by_story) if by_story.any() else 1.0
             found[key] = Difference(*key, float(gap.mean()), float(low), float(high), float(p))
     return [found[key] for key in pairs]
 
