@@ -161,6 +161,20 @@ def test_a_writers_adapter_may_add_a_token_and_pad_its_embeddings(llama, tmp_pat
     assert_as_in_peft(load_causal(llama, adapter=tmp_path), *expected)
 
 
+def test_the_installed_peft_works_with_the_installed_transformers(llama, tmp_path):
+    """Before 0.20, PEFT cannot adapt all of a mixture of experts, or transformers cannot open what it saves."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.MixtralConfig(**SIZE, **tokens, num_key_value_heads=2)
+    torch.manual_seed(0)
+    save_model(transformers.MixtralForCausalLM(config), tokenizer, tmp_path / "base")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    expected = save_adapter(tmp_path / "base", tmp_path / "adapter", lora)
+    loaded = clseg.load_model(tmp_path / "adapter")
+    assert_as_in_peft(loaded, *expected)
+    assert_as_in_peft(loaded, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"), tokenizer)
+
+
 def test_a_lora_that_starts_at_given_tokens_is_refused(llama, tmp_path):
     save_adapter(llama, tmp_path, peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5], **TARGETS))
     with pytest.raises(clseg.InputError, match="cannot be merged"):

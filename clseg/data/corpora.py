@@ -136,14 +136,15 @@ def read_timetravel(path: Path) -> list[Rewrite]:
         rewrites[digest(texts)[:12]] = texts
     return [Rewrite(key, *texts) for key, texts in rewrites.items()]
 
-# %% ../../nbs/6_appendix/07_corpora.ipynb #b89f609f
+# %% ../../nbs/6_appendix/07_corpora.ipynb #0fa30c2d
 def read_crossed(path: Path) -> list[tuple[Story, Story]]:
     """Pairs of like stories with different endings. Each has the other's ending as its negative."""
     pairs = []
     for where, values in read_columns(path, "context_a", "ending_a", "context_b", "ending_b"):
-        context_a, a, context_b, b = (
-            clean(values[f"{part}_{side}"]) for side in "ab" for part in ("context", "ending")
-        )
+        context_a = clean(values["context_a"])
+        context_b = clean(values["context_b"])
+        a = clean(values["ending_a"])
+        b = clean(values["ending_b"])
         if not (context_a and a and context_b and b):
             raise InputError(f"{where}: a context or an ending is empty")
         key = digest(context_a, a, context_b, b)[:12]
@@ -153,11 +154,13 @@ def read_crossed(path: Path) -> list[tuple[Story, Story]]:
 
 def read_sst2(path: Path) -> list[tuple[str, int]]:
     """SST-2's sentences with their labels, 0 for negative and 1 for positive."""
-    rows = read_columns(path, "sentence", "label")
-    for row in rows:
-        if whole_number(clean(row.values["label"]), range(2)) is None:
-            raise InputError(f"{row.where}: the label must be 0 or 1, not '{row.values['label']}'")
-    return [(clean(row.values["sentence"]), whole_number(clean(row.values["label"]), range(2)) or 0) for row in rows]
+    labelled = []
+    for where, values in read_columns(path, "sentence", "label"):
+        label = whole_number(clean(values["label"]), range(2))
+        if label is None:
+            raise InputError(f"{where}: the label must be 0 or 1, not '{values['label']}'")
+        labelled.append((clean(values["sentence"]), label))
+    return labelled
 
 # %% ../../nbs/6_appendix/07_corpora.ipynb #a1c728ad
 class HeldOut:
