@@ -452,6 +452,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'clseg.engine.loading._not_fetched': ( '5_engine/loading.html#_not_fetched',
                                                                              'clseg/engine/loading.py'),
                                       'clseg.engine.loading._retried': ('5_engine/loading.html#_retried', 'clseg/engine/loading.py'),
+                                      'clseg.engine.loading._shards': ('5_engine/loading.html#_shards', 'clseg/engine/loading.py'),
+                                      'clseg.engine.loading._statuses': ('5_engine/loading.html#_statuses', 'clseg/engine/loading.py'),
                                       'clseg.engine.loading.adapted_from': ( '5_engine/loading.html#adapted_from',
                                                                              'clseg/engine/loading.py'),
                                       'clseg.engine.loading.at_revision': ('5_engine/loading.html#at_revision', 'clseg/engine/loading.py'),

@@ -145,6 +145,13 @@ def test_one_429_on_every_address_is_tried_again(hub, sharded, commit):
     assert_same(load_causal(hub.name, commit), sharded)
 
 
+def test_a_mirror_may_answer_a_bare_404_for_a_file_that_the_model_lacks(hub, tiny_models):
+    hub.files = files_in(tiny_models / "gpt2")
+    del hub.files["generation_config.json"]
+    hub.fault = lambda path: 404 if path.endswith(("index.json", "generation_config.json")) else None
+    assert clseg.load_model(hub.name)[0].config.n_layer == 2
+
+
 @pytest.fixture
 def run_with_hub_judge(hub, quick, tiny_judge, tmp_path):
     judge = shutil.copytree(tiny_judge, tmp_path / "judge")

@@ -63,8 +63,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def _statuses(error: BaseException) -> set[int]:
+    return {cause.response.status_code for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError)}
+
+
 def _is_busy(error: BaseException) -> bool:
-    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in {429, 500, 502, 503, 504}
+    return bool(_statuses(error) & {429, 500, 502, 503, 504})
 
 
 def _retried(call: Callable[[], Item]) -> Item:
@@ -73,7 +77,7 @@ def _retried(call: Callable[[], Item]) -> Item:
         try:
             return call()
         except Exception as error:
-            if not any(map(_is_busy, _causes(error))):
+            if not _is_busy(error):
                 raise
         time.sleep(pause)
     return call()
@@ -145,9 +149,9 @@ def find_file(name: str | Path, file: str, ask_hub: bool = False) -> Path | None
             return Path(huggingface_hub.hf_hub_download(str(name), file))
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
             known_absent = huggingface_hub.try_to_load_from_cache(str(name), file) is not None
-            if local or known_absent:
+            if local or known_absent or 404 in _statuses(error):  # a mirror's 404 gives no reason
                 return None
             raise
 
