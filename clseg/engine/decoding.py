@@ -291,6 +291,6 @@ def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding) -> str:
     if config.stop == "sentence":
         usage.append(
             "It finds the end of a sentence by a pattern, since transformers has no sentence splitter. "
-            "An ending with a rare abbreviation, an ellipsis or quoted speech can be cut elsewhere than in the run."
+            "An ending with an abbreviation, a lone letter or odd punctuation can be cut elsewhere than in the run."
         )
     return "\n\n".join(usage) + "\n"

@@ -126,17 +126,22 @@ class Stepper:
         self.optimizer.zero_grad()
         return totals
 
-# %% ../../nbs/5_engine/07_loop.ipynb #2289ba88
+# %% ../../nbs/5_engine/07_loop.ipynb #7433b88a
 def lora_config(model: Model, rank: int, top: int = 0) -> Any:
     """Adapters for every linear map of the `top` layers that read text; 0 means the whole text decoder."""
     import peft
 
-    part = layers_of(model)[-top:] if top else model.get_decoder()
-    wanted = {module for module in part.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
-    wanted.discard(model.get_output_embeddings())
-    names = [name for name, module in model.named_modules() if module in wanted]
-    transposed = any(isinstance(module, Conv1D) for module in wanted)
-    return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names, fan_in_fan_out=transposed)
+    part = set((layers_of(model)[-top:] if top else model.get_decoder()).modules())
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    inside = [name for name, module in linear.items() if module in part]
+    outside = [name for name, module in linear.items() if module not in part]
+    return peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=inside if top else "all-linear",  # which to PEFT includes a mixture's experts
+        exclude_modules=None if top else outside,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in part),
+    )
 
 
 @contextmanager

@@ -156,11 +156,12 @@ _CUTS = {
     "eos": "    return text.strip()",
     "line": r'    return text.lstrip().partition("\n")[0].strip()',
     "sentence": r"""    line = text.lstrip().partition("\n")[0].strip()
-    for stop in re.finditer(r"[.!?][\"”’')]*(?=\s+[^\sa-z])|[!?](?=\s)", line):
+    for stop in re.finditer(r"[.!?][\"”’')]*(?=\s+[\w\"“(])", line):
         sentence = line[: stop.end()]
-        abbreviated = re.search(r"\b(Mrs?|Ms|Dr|St|[A-HJ-Z])\.$", sentence)
+        abbreviated = re.search(r"(?<![\w'’])(Mrs?|Ms|Dr|St|vs|etc|[A-HJ-Za-z])\.$", sentence)
+        goes_on = re.match(r"(\.\.|[?!][\"”]) [a-z]", line[stop.end() - 2 :])
         in_quotes = sentence.count('"') % 2 or sentence.count("“") > sentence.count("”")
-        if re.search(r"[^\W\d_]", sentence) and not (abbreviated or in_quotes):
+        if re.search(r"[^\W\d_]", sentence) and not (abbreviated or goes_on or in_quotes):
             return sentence
     return line""",
 }
