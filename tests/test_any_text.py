@@ -23,7 +23,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import clseg
-from clseg.data.language import is_foreign, needs_unicode_words, polarity, warn_if_not_english, wordnet
+from clseg.data.language import is_foreign, needs_unicode_words, warn_if_not_english
+from clseg.evaluation.lexicons import polarity, wordnet
 from clseg.evaluation.measures import error_tags, surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
 from clseg.evaluation.significance import compare, paired

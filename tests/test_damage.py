@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import clseg
 from clseg.cli import main
-from clseg.data import language
+from clseg.evaluation import lexicons
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
@@ -149,15 +149,15 @@ def test_offline_nothing_tries_the_network(quick, tmp_path, monkeypatch, capsys,
         monkeypatch.setattr(socket, name, refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     for source in "_from_nltk", "_from_system":
-        monkeypatch.setattr(language, source, lambda: None)
+        monkeypatch.setattr(lexicons, source, lambda: None)
     if switch == "environment":  # which the hub's library reads once, at import
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     quick |= {"download": switch != "setting", "systems": "pt", "control": False, "max_test": 2, "max_cloze": 2}
-    language.wordnet.cache_clear()
+    lexicons.wordnet.cache_clear()
     try:
         Experiment("sample", tmp_path / "run", **quick | {"model": "distilbert/distilgpt2"}).report()
     finally:
-        language.wordnet.cache_clear()
+        lexicons.wordnet.cache_clear()
     assert clseg.Run(tmp_path / "run").metrics["systems"]["pt"]["signature"].endswith("no-synonyms")
     for missing in {"model": "someone/absent"}, {"data_dir": tmp_path / "empty"}, {"stories": "someone/stories"}:
         assert main(["run", "--dry-run", *flags(quick | missing)]) == 2

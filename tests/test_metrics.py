@@ -14,8 +14,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 import clseg
-from clseg.data import language
-from clseg.data.language import on_every_core
+from clseg.evaluation import lexicons
+from clseg.evaluation.lexicons import on_every_core
 from clseg.evaluation.overlap import _pair
 from clseg.evaluation.significance import compare, paired, verdict
 
@@ -64,8 +64,8 @@ def test_meteor_uses_synonyms_and_says_when_it_cannot(monkeypatch, capsys):
     with_synonyms = clseg.score(["car"], ["auto"])
     if "no-synonyms" in with_synonyms["signature"]:
         pytest.skip("WordNet is not available")
-    monkeypatch.setattr("clseg.evaluation.overlap.wordnet", language.wordnet.__wrapped__)
-    monkeypatch.setattr(language, "_from_nltk", lambda: None)
+    monkeypatch.setattr("clseg.evaluation.overlap.wordnet", lexicons.wordnet.__wrapped__)
+    monkeypatch.setattr(lexicons, "_from_nltk", lambda: None)
     monkeypatch.setenv("WNSEARCHDIR", "nowhere")
     tries = []
     monkeypatch.setattr("nltk.download", lambda name, **options: tries.append(name))

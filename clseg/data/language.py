@@ -4,30 +4,17 @@
 
 # %% auto #0
 __all__ = ['UNSPACED', 'spaced', 'unicode_words', 'is_foreign', 'not_english', 'beyond_english', 'needs_unicode_words',
-           'english_only', 'language_caution', 'warn_if_not_english', 'wordnet', 'polarity', 'on_every_core']
+           'english_only', 'language_caution', 'warn_if_not_english']
 
-# %% ../../nbs/6_appendix/08_language.ipynb #9ba9671a
-import io
-import math
-import os
-import socket
+# %% ../../nbs/6_appendix/08_language.ipynb #d49fc80b
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, lru_cache
-from itertools import starmap
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Literal
 
-import joblib
-import nltk
-import py3langid
 import regex
-from huggingface_hub import is_offline_mode
-from nltk.corpus.reader.wordnet import WordNetCorpusReader
-from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
-from ..basics import Item, notice
 from .story import Story
 
 # %% ../../nbs/6_appendix/08_language.ipynb #e2d9d48c
@@ -62,6 +49,8 @@ _MARGIN = 18.5  # twice the most by which English loses in any ending of roc_val
 @lru_cache(maxsize=2**16)
 def is_foreign(text: str) -> bool:
     """Whether one text is plainly not English, going by the different words at its start."""
+    import py3langid
+
     start = unicodedata.normalize("NFKD", " ".join(dict.fromkeys(text[:2000].split())))
     if len(_LETTER.findall(start)) > len(regex.findall("[A-Za-z]", start)):
         return True
@@ -110,88 +99,3 @@ def warn_if_not_english(stories: Sequence[Story]) -> None:
     """Give one warning for a whole experiment."""
     if caution := language_caution(stories):
         warnings.warn(caution, stacklevel=2)
-
-# %% ../../nbs/6_appendix/08_language.ipynb #90d08cc3
-class _SystemWordNet(WordNetCorpusReader):
-    """Reads Princeton's own files, as Linux packages install them. They lack two that NLTK adds."""
-
-    def open(self, file: str) -> Any:
-        if file == "lexnames":  # only the count of these names matters to METEOR
-            return io.StringIO("".join(f"{number:02d} lexname.{number} 0\n" for number in range(45)))
-        return super().open(file)
-
-    def map_wn(self, version: str = "wordnet") -> None:
-        return None
-
-
-class _NoSynonyms:
-    def synsets(self, word: str) -> list[Any]:
-        return []
-
-# %% ../../nbs/6_appendix/08_language.ipynb #ed750b74
-def _from_nltk() -> Any:
-    try:
-        nltk.corpus.wordnet.ensure_loaded()
-    except LookupError:
-        return None
-    return nltk.corpus.wordnet
-
-
-def _from_system() -> Any:
-    folder = Path(os.environ.get("WNSEARCHDIR", "/usr/share/wordnet"))
-    if not (folder / "data.noun").is_file():
-        return None
-    nltk.data.path.append(str(folder))  # NLTK opens files only under this list
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The multilingual functions")
-        return _SystemWordNet(str(folder), None)
-
-
-def _from_download() -> Any:
-    if is_offline_mode():
-        return None
-    patience = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(20)
-    try:
-        nltk.download("wordnet", quiet=True, raise_on_error=True, print_error_to=io.StringIO())
-    except (OSError, ValueError):
-        return None
-    finally:
-        socket.setdefaulttimeout(patience)
-    return _from_nltk()
-
-# %% ../../nbs/6_appendix/08_language.ipynb #ad5f9c89
-@cache
-def wordnet() -> tuple[Any, str]:
-    """A WordNet reader and its name for signatures: NLTK's copy, the system's, a download, or none."""
-    for source in _from_nltk, _from_system, _from_download:
-        reader = source()
-        if reader is not None:
-            return reader, f"wordnet-{reader.get_version()}"
-    notice("WordNet is not installed and cannot be downloaded, so METEOR matches no synonyms; its signature says so")
-    return _NoSynonyms(), "no-synonyms"
-
-# %% ../../nbs/6_appendix/08_language.ipynb #28703f49
-_vader = cache(SentimentIntensityAnalyzer)
-
-
-@lru_cache(maxsize=2**18)  # room for every context of ROCStories and a negative of each
-def polarity(text: str) -> int:
-    """VADER's verdict with its usual threshold: -1, 0 (neutral) or 1."""
-    compound = _vader().polarity_scores(text[-10_000:])["compound"]
-    return (compound >= 0.05) - (compound <= -0.05)
-
-# %% ../../nbs/6_appendix/08_language.ipynb #5d8b7b4a
-def on_every_core(function: Callable[..., Item], calls: Sequence[tuple[Any, ...]], at_least: int) -> list[Item]:
-    """`function(*arguments)` for each of the calls. Each process gets `at_least` so many, or none is started."""
-    allowed = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or joblib.cpu_count())
-    count = min(allowed, joblib.cpu_count(), len(calls) // at_least)
-    if count < 2:
-        return _each(function, calls)
-    size = math.ceil(len(calls) / count)
-    shares = (joblib.delayed(_each)(function, calls[start : start + size]) for start in range(0, len(calls), size))
-    return [result for share in joblib.Parallel(min(allowed, joblib.cpu_count(), 16))(shares) for result in share]
-
-
-def _each(function: Callable[..., Item], calls: Sequence[tuple[Any, ...]]) -> list[Item]:
-    return list(starmap(function, calls))

@@ -9,12 +9,12 @@ __all__ = ['cloze', 'gold_likelihood', 'crossed_marks', 'crossed', 'contradictio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..data.language import polarity
 from ..data.story import Story
 from ..engine.models import Model, contradicts, window
 from ..engine.packing import encode
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer
+from .lexicons import polarity
 from ..method.negatives import reorder
 
 # %% ../../nbs/1_paper/06_evaluation.ipynb #8429a574

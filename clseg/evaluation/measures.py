@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ..data.language import UNSPACED, beyond_english, on_every_core, polarity, unicode_words
+from ..data.language import UNSPACED, beyond_english, unicode_words
 from ..data.story import Story, fingerprint
 from ..data.text import words
 from ..engine.models import Model
 from ..engine.tokens import Tokenizer
 from .consistency import cloze, contradictions, crossed, gold_likelihood, sentiment_agreement
+from .lexicons import on_every_core, polarity
 from .overlap import RECIPES, score_each
 from ..method.negatives import Candidate
 from ..reward.judge import Opinion

@@ -30,16 +30,9 @@ from rouge_score.scoring import fmeasure
 from rouge_score.tokenize import tokenize
 
 from ..basics import InputError
-from clseg.data.language import (
-    beyond_english,
-    english_only,
-    needs_unicode_words,
-    not_english,
-    on_every_core,
-    spaced,
-    wordnet,
-)
+from ..data.language import beyond_english, english_only, needs_unicode_words, not_english, spaced
 from ..data.references import with_references
+from .lexicons import on_every_core, wordnet
 
 # %% ../../nbs/6_appendix/09_overlap.ipynb #b3221bd9
 _remember = lru_cache(maxsize=2**16)

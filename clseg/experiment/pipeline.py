@@ -21,7 +21,6 @@ import transformers
 
 from ..basics import InputError, digest, notice, read_json, unknown, write_json
 from ..data.corpora import downloads
-from ..data.language import wordnet
 from ..data.readers import read_split
 from ..engine.checkpoints import Log, check_trackers
 from ..engine.loading import NotFetched, load_config, pinned, refresh, revision
@@ -33,6 +32,7 @@ from clseg.engine.models import (
     load_model,
     processes,
 )
+from ..evaluation.lexicons import wordnet
 from .data import Data
 from .flow import Candidates, chain_of
 from .helpers import NEW_HEAD, base, sentiment_check

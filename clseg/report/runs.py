@@ -21,6 +21,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, overload
 
 from ..basics import FORMAT, InputError, make_folder, notice, read_json, read_versioned, unknown, write_json
+from ..data.language import language_caution
 from ..data.story import Story, fingerprint
 from ..hashing import Checksum, checksum, files_in, is_readable, matches
 from ..migrations import migrated_settings
@@ -146,8 +147,6 @@ def _endings_cautions(run: Run) -> Iterator[str]:
 
 def cautions(run: Run) -> list[str]:
     """What a reader must know before believing the verdict."""
-    from clseg.data.language import language_caution  # NLTK is slow to import
-
     settings = run.manifest["settings"]
     count = len(run.stories)
     found = []
