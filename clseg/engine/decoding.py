@@ -271,8 +271,8 @@ def generate(
 # %% ../../nbs/5_engine/09_decoding.ipynb #abd51bc2
 def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding) -> str:
     """Record a run's decoding with the model that is saved in `folder`, and return its card's usage, as Markdown."""
-    reads = RULES.get(config.decoding, Rule(None)).reads
-    saved = {name: getattr(config, name) for name in ("decoding", "stop", "max_new_tokens", *reads)}
+    of_rule = ("decoding", *RULES[config.decoding].reads) if config.decoding in RULES else ()
+    saved = {name: getattr(config, name) for name in (*of_rule, "stop", "max_new_tokens")}
     path = Path(folder, "generation_config.json")
     generation = read_json(path)
     generation.pop("_from_model_config", None)  # under this mark, transformers drops every key that is not its own
@@ -286,7 +286,9 @@ def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding) -> str:
         f"```python\n{plain_program(tokenizer, ends, config)}```",
         "It computes in float32. If the run used bfloat16, an ending can differ where two tokens were nearly tied.",
     ]
-    if config.decoding != "greedy":
+    if config.decoding not in RULES:
+        usage.append(f"The run's rule, `{config.decoding}`, is a plugin's. Outside a run, the endings are greedy.")
+    elif config.decoding != "greedy":
         usage.append(f"It writes greedy endings. The run's rule, `{config.decoding}`, needs clseg.")
     if config.stop == "sentence":
         usage.append(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'processes', 'hardware', 'free_the_gpu', 'keep_freed_memory', 'free_memory', 'fuse_gelu', 'layers_of',
            'load_causal', 'load_model', 'load_classifier', 'load_encoder', 'end_tokens', 'without_preferences',
-           'save_model', 'window', 'has_bfloat16', 'precision', 'centre_of', 'rounding', 'evaluating', 'memory_advice',
+           'save_model', 'window', 'has_bfloat16', 'precision', 'centre_of', 'evaluating', 'memory_advice',
            'rows_that_fit', 'in_batches', 'classify', 'contradiction_label', 'contradicts', 'contradiction_chances',
            'embed']
 
@@ -255,12 +255,6 @@ def _centred_head(model: Model) -> Iterator[None]:
         yield
     finally:
         del head.forward
-
-# %% ../../nbs/5_engine/03_models.ipynb #7ce1acc2
-@contextmanager
-def rounding(bf16: bool) -> Iterator[None]:
-    """Does nothing."""
-    yield
 
 # %% ../../nbs/5_engine/03_models.ipynb #720e4ce6
 @contextmanager

@@ -46,7 +46,7 @@ TABLES = {
 def read_plugin(path: str, source: bytes) -> dict[str, dict[str, Any]]:
     """Run a plugin's source, and return each of the tables that it may define."""
     module = ModuleType("clseg_plugin")
-    module.__file__ = path or None
+    module.__file__ = path or "<no plugin>"
     sys.modules[module.__name__] = module
     names = vars(module)
     exec(compile(source, path, "exec"), names)
