@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BASE', 'TRAINING', 'load_writer', 'load_generator', 'story_from', 'ranked_endings', 'end', 'teachers_stories',
-           'read_teacher', 'train_writer']
+           'teachers_endings', 'train_writer']
 
 # %% ../../nbs/2_beyond/10_writer.ipynb #5fb5a7f4
 import hashlib
@@ -147,7 +147,7 @@ def _own_teacher(stories: Sequence[Story], most: int) -> Path:
     return path
 
 
-def read_teacher(stories: Sequence[Story], file: str = "", most: int = 0) -> dict[str, list[str]]:
+def teachers_endings(stories: Sequence[Story], file: str = "", most: int = 0) -> dict[str, list[str]]:
     """The teacher's endings for its first `most` stories, by id. With no `file`, it is clseg's own teacher."""
     if most < 0:
         raise InputError(f"the number of stories must be at least 0, not {most}")
@@ -187,7 +187,7 @@ def train_writer(
 ) -> dict[str, Any]:
     """Train an adapter on the teacher's first `most` stories, save it in `out`, and return its card. It resumes."""
     check_output(out, "writer")
-    taught = read_teacher(stories, teacher, most)
+    taught = teachers_endings(stories, teacher, most)
     by_id = {story.id: story for story in stories}
     examples = [replace(by_id[id], negatives={}) for id in taught]
     name = model_name(model)
