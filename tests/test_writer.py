@@ -104,13 +104,13 @@ def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stori
 
 
 def test_training_goes_on_after_a_break(writer, stories, teacher, tiny_models, tmp_path, monkeypatch):
-    breaking, calls = breaking_objective(at_call=30)
+    breaking, calls = breaking_objective(at_call=8)
     monkeypatch.setattr("clseg.method.writer.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
     again = partial(train_writer, stories, tmp_path, str(tiny_models / "gpt2"), teacher)
     with pytest.raises(KeyboardInterrupt):
         again()
     again()
-    assert len(calls) == 30 + 20
+    assert len(calls) == 8 + 5  # of 12 steps
     assert (tmp_path / "adapter_model.safetensors").read_bytes() == (writer / "adapter_model.safetensors").read_bytes()
     with pytest.raises(clseg.InputError, match="never overwritten"):
         again()
