@@ -29,7 +29,6 @@ from ..basics import FORMAT, InputError, notice, progress, shipped, write_jsonl
 from . import rivals
 from ..data.readers import read_cloze, read_finished, read_stories
 from ..data.story import Story
-from ..engine.decoding import generate
 from ..engine.kernels import is_wide
 from ..engine.loop import Stepper, batches
 from ..engine.matmul import product
@@ -46,6 +45,7 @@ from clseg.engine.models import (
 from ..engine.packing import Encoded, encode, micro_batches, pack
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer
+from ..method.generators import generate
 from ..method.objectives import dpo
 from ..method.scl import unlikelihood
 from ..method.training import TokenizedExample, preference_loss

@@ -6,8 +6,7 @@
 __all__ = ['Model', 'processes', 'hardware', 'free_the_gpu', 'keep_freed_memory', 'free_memory', 'fuse_gelu', 'layers_of',
            'load_causal', 'load_model', 'load_classifier', 'load_encoder', 'end_tokens', 'without_preferences',
            'save_model', 'window', 'has_bfloat16', 'precision', 'centre_of', 'evaluating', 'memory_advice',
-           'rows_that_fit', 'in_batches', 'classify', 'contradiction_label', 'contradicts', 'contradiction_chances',
-           'embed']
+           'rows_that_fit', 'in_batches']
 
 # %% ../../nbs/5_engine/03_models.ipynb #33bd6c0d
 import ctypes
@@ -18,7 +17,6 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -300,108 +298,3 @@ def in_batches(items: Sequence[Item], size: int, job: Callable[[Sequence[Item]],
             else:
                 batch = batch[size:]
                 yield result
-
-# %% ../../nbs/5_engine/03_models.ipynb #9804c687
-def _longest_input(model: Model, tokenizer: Tokenizer) -> int:
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
-    first_position = 0 if padding is None else padding + 1  # RoBERTa counts from after its padding
-    return min(window(model) - first_position, tokenizer.model_max_length)
-
-
-def _batch_size(model: Model, tokens: int) -> int:
-    config = model.config.get_text_config()
-    if getattr(config, "pad_token_id", None) is None:  # transformers then refuses a decoder's batches
-        return 1
-    return rows_that_fit(model, 100 * max(1, tokens) * config.hidden_size, 512) if model.device.type == "cuda" else 32
-
-
-def _read(
-    model: Model,
-    tokenizer: Tokenizer,
-    texts: Sequence[str],
-    seconds: Sequence[str] | None,
-    name: str,
-    pick: Callable[[Any, Tensor], Tensor],
-    bf16: bool,
-) -> Tensor:
-    """`pick(output, attention mask)` for every text. Long texts lose their start."""
-    tokenizer.truncation_side = "left"
-    pairs = None if seconds is None else list(seconds)
-    encoded = tokenizer(list(texts), pairs, truncation=True, max_length=_longest_input(model, tokenizer))
-
-    def shape(index: int) -> tuple[int, int]:
-        ids = encoded["input_ids"][index]
-        return len(ids), ids.count(tokenizer.eos_token_id)  # BART needs as many of these in every row
-
-    def read(batch: Sequence[int]) -> Tensor:
-        rows = {key: [values[index] or [0] for index in batch] for key, values in encoded.items()}
-        inputs = {key: torch.tensor(values, device=model.device) for key, values in rows.items()}
-        return pick(model(**inputs), inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])))
-
-    order = sorted(range(len(texts)), key=shape)
-    batches = []
-    for (tokens, _), group in groupby(order, shape):
-        alike = list(group)
-        size = _batch_size(model, tokens)
-        batches += [alike[start : start + size] for start in range(0, len(alike), size)]
-    with evaluating(model, bf16):
-        picked = [part for batch in progress(batches, name, "batches") for part in in_batches(batch, len(batch), read)]
-    return torch.cat(picked)[torch.tensor(order).argsort()]
-
-# %% ../../nbs/5_engine/03_models.ipynb #88dbb183
-def classify(
-    model: Model,
-    tokenizer: Tokenizer,
-    texts: Sequence[str],
-    seconds: Sequence[str] | None = None,
-    name: str = "",
-    bf16: bool = False,
-) -> list[int]:
-    """The likeliest class of each text, or of each pair of texts."""
-    if not texts:
-        return []
-    asked = list(zip(texts, texts if seconds is None else seconds, strict=True))
-    unique = list(dict.fromkeys(asked))  # a story's candidates repeat its context, and often each other
-    firsts = [first for first, _ in unique]
-    others = None if seconds is None else [second for _, second in unique]
-    found = _read(model, tokenizer, firsts, others, name, lambda output, mask: output.logits.argmax(1), bf16)
-    labels = dict(zip(unique, found.tolist(), strict=True))
-    return [labels[pair] for pair in asked]
-
-# %% ../../nbs/5_engine/03_models.ipynb #ee092e0d
-def contradiction_label(config: Model) -> int:
-    """Which of an NLI model's classes means contradiction."""
-    for label, name in config.id2label.items():
-        if name.lower().startswith("contradict"):
-            return label
-    raise InputError(f"the NLI model '{config.name_or_path}' has no class called contradiction")
-
-
-def contradicts(
-    model: Model,
-    tokenizer: Tokenizer,
-    contexts: Sequence[str],
-    endings: Sequence[str],
-    name: str = "",
-    bf16: bool = False,
-) -> list[bool]:
-    """Whether the NLI model says that each ending contradicts its context."""
-    wanted = contradiction_label(model.config)
-    return [label == wanted for label in classify(model, tokenizer, contexts, endings, name, bf16)]
-
-
-def contradiction_chances(
-    model: Model, tokenizer: Tokenizer, contexts: Sequence[str], endings: Sequence[str], bf16: bool = False
-) -> list[float]:
-    """The probability that it gives to contradiction."""
-    wanted = contradiction_label(model.config)
-    return _read(
-        model, tokenizer, contexts, endings, "", lambda out, mask: out.logits.softmax(1)[:, wanted], bf16
-    ).tolist()
-
-# %% ../../nbs/5_engine/03_models.ipynb #48d3220c
-def embed(model: Model, tokenizer: Tokenizer, texts: Sequence[str], name: str = "", bf16: bool = False) -> Tensor:
-    """A unit vector for each text: the direction of the mean of its tokens' last hidden states."""
-    sums = _read(model, tokenizer, texts, None, name, lambda out, mask: (out[0].float() * mask[..., None]).sum(1), bf16)
-    return torch.nn.functional.normalize(sums)

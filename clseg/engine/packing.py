@@ -19,7 +19,7 @@ from torch import Tensor
 from ..basics import InputError
 from ..data.story import Story
 from .models import Model
-from .tokens import Tokenizer, story_tokens
+from .tokens import Endings, Tokenizer, story_tokens
 
 # %% ../../nbs/5_engine/04_packing.ipynb #12360bf9
 @dataclass(frozen=True)
@@ -34,13 +34,17 @@ class Encoded:
         """Positions in a packed row. End-of-text is predicted but never read, so it takes none."""
         return len(self.context) + sum(len(ending) - 1 for ending in self.endings)
 
-# %% ../../nbs/5_engine/04_packing.ipynb #1a71a1da
-def encode(tokenizer: Tokenizer, stories: Sequence[Story], window: int) -> list[Encoded]:
-    """The stories as the model reads them."""
-    for story in stories:
-        if not story.ending.strip():
+# %% ../../nbs/5_engine/04_packing.ipynb #11885f56
+def encode(
+    tokenizer: Tokenizer, stories: Sequence[Story], window: int, endings: Endings | None = None
+) -> list[Encoded]:
+    """The stories as the model reads them, with these `endings` in place of their own."""
+    firsts = [own[0] for own in endings] if endings else [story.ending for story in stories]
+    for story, first in zip(stories, firsts, strict=True):
+        if not first.strip():
             raise InputError(f"story {story.id} has no ending")
-    return [Encoded(s.id, *tokens) for s, tokens in zip(stories, story_tokens(tokenizer, stories, window), strict=True)]
+    tokens = story_tokens(tokenizer, stories, window, endings)
+    return [Encoded(story.id, *own) for story, own in zip(stories, tokens, strict=True)]
 
 # %% ../../nbs/5_engine/04_packing.ipynb #584f87bf
 def balance(sizes: Sequence[int], groups: int) -> list[list[int]]:

@@ -36,7 +36,7 @@ from clseg.engine.packing import (
     to_device,
     token_budget,
 )
-from .tokens import Tokenizer
+from .tokens import Endings, Tokenizer
 
 # %% ../../nbs/5_engine/05_scoring.ipynb #19f2fe3f
 def log_odds(logits: Tensor, targets: Tensor) -> Tensor:
@@ -285,9 +285,10 @@ def log_likelihoods(
     micro_tokens: int = 0,
     summed: bool = False,
     bf16: bool = False,
+    endings: Endings | None = None,
 ) -> list[list[float]]:
-    """The log-probability of each story's gold ending and then of its negatives: a mean over tokens, or a sum."""
-    encoded = encode(tokenizer, stories, window(model))
+    """The log-probability of each story's own endings, or of these: a mean over tokens, or a sum."""
+    encoded = encode(tokenizer, stories, window(model), endings)
     found: list[list[float]] = [[] for _ in encoded]
     sizes = [len(story) for story in encoded]
     budget = token_budget(model, micro_tokens)

@@ -150,11 +150,7 @@ class StateCache:
 
     def _encode(self, asked: Asked) -> list[Encoded]:
         model, tokenizer = self._loaded
-        rows = [
-            replace(story, ending=first, negatives={str(n): text for n, text in enumerate(others)})
-            for story, (first, *others) in asked.items()
-        ]
-        return encode(tokenizer, rows, reach(model))
+        return encode(tokenizer, list(asked), reach(model), list(asked.values()))
 
     def _from_recording(self, asked: Asked) -> States:
         """An ending that was not written in just the tokens that it is read in is left out."""

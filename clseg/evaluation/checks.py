@@ -21,7 +21,8 @@ from ..basics import FORMAT, InputError, digest, notice, unknown
 from ..data.corpora import read_crossed
 from ..data.readers import read_cloze, read_stories
 from ..data.story import Story, shuffled
-from ..engine.models import contradiction_chances, hardware, load_classifier
+from ..engine.classifiers import contradiction_chances
+from ..engine.models import hardware, load_classifier
 from .consistency import crossed_marks
 from .measures import copied
 from .overlap import standard_pair

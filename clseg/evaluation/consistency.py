@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..data.story import Story
-from ..engine.models import Model, contradicts, window
+from ..engine.classifiers import contradicts
+from ..engine.models import Model, window
 from ..engine.packing import encode
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer

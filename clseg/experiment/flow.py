@@ -35,7 +35,7 @@ from clseg.method.preferences import (
     several,
 )
 from ..method.systems import HARD, HELPERS, System, SystemConfig
-from ..method.training import reference_scores, with_endings
+from ..method.training import reference_scores
 from ..migrations import retired
 
 # %% ../../nbs/3_experiments/09_flow.ipynb #242529d7
@@ -167,9 +167,8 @@ def _rejected(round: Round, label: str, before: Candidates) -> Candidates:
     plan, config = round.plan, round.config
 
     def likelihoods(stories: Sequence[Story], endings: Sequence[Sequence[str]]) -> list[list[float]]:
-        asked = list(map(with_endings, stories, endings))
         options = plan.settings.pick("micro_tokens", "bf16")
-        return log_likelihoods(*plan.load(round.model), asked, "choosing the hardest", **options)
+        return log_likelihoods(*plan.load(round.model), stories, "choosing the hardest", endings=endings, **options)
 
     def keep(folder: Path, candidates: list[Candidate]) -> list[Candidate]:
         return keep_some(candidates, round.by_id, config.keep, likelihoods if config.hardest else None)

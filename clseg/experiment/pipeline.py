@@ -23,15 +23,9 @@ from ..basics import InputError, digest, notice, read_json, unknown, write_json
 from ..data.corpora import downloads
 from ..data.readers import read_split
 from ..engine.checkpoints import Log, check_trackers
+from ..engine.classifiers import contradiction_label
 from ..engine.loading import NotFetched, load_config, pinned, refresh, revision
-from clseg.engine.models import (
-    contradiction_label,
-    keep_freed_memory,
-    load_classifier,
-    load_encoder,
-    load_model,
-    processes,
-)
+from ..engine.models import keep_freed_memory, load_classifier, load_encoder, load_model, processes
 from ..evaluation.lexicons import wordnet
 from .data import Data
 from .flow import Candidates, chain_of
@@ -173,7 +167,8 @@ class Pipeline:
         with downloads(self.settings.download):
             check_weights(self.settings, self.plan.revisions, stages)
             if any(waiting.stage.key in {stage.key for stage in stages} for waiting in self.plan.reward.waiting):
-                self.plan.reward.load()
+                story = self.data.scored[0]
+                self.plan.reward.load()([story], [story.ending])
 
     @property
     def identity(self) -> str:

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from ..basics import InputError, derive_seed
 from ..data.story import Story
-from ..engine.models import Model, contradicts, load_classifier
+from ..engine.classifiers import contradicts
+from ..engine.models import Model, load_classifier
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer
 from .negatives import Candidate
@@ -139,8 +140,7 @@ def verified_likelihood(model: Model, tokenizer: Tokenizer, verifier_name: str) 
 
     def reward(stories: Sequence[Story], endings: Sequence[str]) -> list[float]:
         flags = contradicts(*verifier, [story.prompt for story in stories], endings)
-        ended = [replace(story, ending=text, negatives={}) for story, text in zip(stories, endings, strict=True)]
-        scores = log_likelihoods(model, tokenizer, ended)
+        scores = log_likelihoods(model, tokenizer, stories, endings=[[text] for text in endings])
         return [score - 1000 * flag for (score,), flag in zip(scores, flags, strict=True)]
 
     return reward

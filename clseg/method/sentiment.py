@@ -16,9 +16,10 @@ from torch import Tensor
 from ..basics import InputError
 from ..data.story import Story
 from ..engine.checkpoints import Log
+from ..engine.classifiers import classify
 from ..engine.kernels import without_padding
 from ..engine.loop import fit
-from ..engine.models import Model, classify, window
+from ..engine.models import Model, window
 from ..engine.packing import to_device
 from ..engine.tokens import Tokenizer
 from ..settings import Training

@@ -17,7 +17,8 @@ from typing import Any
 from ..basics import InputError, unknown
 from ..data.readers import as_stories
 from ..data.story import Story
-from ..engine.models import Model, contradicts, embed, load_classifier, load_encoder, load_model
+from ..engine.classifiers import contradicts, embed
+from ..engine.models import Model, load_classifier, load_encoder, load_model
 from ..engine.tokens import Tokenizer
 from .extras import EXTRA_FILTERS, EXTRA_NEGATIVES
 from .generators import generate
