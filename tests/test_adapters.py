@@ -11,8 +11,8 @@ import transformers
 
 import clseg
 from clseg.engine import models
-from clseg.engine.models import layers_of, load_causal, load_classifier, load_encoder, save_model, window
 from clseg.engine.classifiers import classify, embed
+from clseg.engine.models import layers_of, load_causal, load_classifier, load_encoder, save_model, window
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 SIZE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
