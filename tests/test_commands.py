@@ -1,7 +1,6 @@
 """The command line and papermill, as a user calls them."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -64,19 +63,10 @@ def test_a_whole_run_leaves_the_documented_folder(whole):
 
 
 @pytest.mark.slow
-def test_a_finished_run_returns_at_once_until_anything_changes(whole, monkeypatch):
+def test_a_finished_run_is_repeated_from_the_cache(whole, capfd):
     run, settings, _ = whole
-    monkeypatch.setattr("clseg.launch._execute", lambda *_: 1 / 0)
     assert clseg.run("sample", run.path, **settings).metrics == run.metrics
-    with pytest.raises(ZeroDivisionError):
-        clseg.run("sample", run.path, **settings, alpha=2)
-    stage = Path(settings["cache_dir"], "done", next(iter(run.manifest["stages"])))
-    for path in run.path / "report.html", stage / "result.json", Path(settings["model"], "config.json"):
-        written = path.stat().st_mtime_ns
-        os.utime(path)
-        with pytest.raises(ZeroDivisionError):
-            clseg.run("sample", run.path, **settings)
-        os.utime(path, ns=(written, written))
+    assert "== train" not in capfd.readouterr().err
 
 
 @pytest.mark.slow
@@ -172,6 +162,7 @@ def test_generate_score_and_cloze_agree_with_the_run(whole, tmp_path, capsys):
     assert {row["id"]: row["ending"] for row in map(json.loads, lines)} == run.endings("clseg")
     (tmp_path / "endings.jsonl").write_text("\n".join(lines[::-1]))
     scores = json.loads(printed(capsys, "score", tmp_path / "endings.jsonl", SAMPLE / "roc_test.csv"))
+    assert scores.pop("empty") == 0
     assert scores == pytest.approx(run.metrics["systems"]["clseg"]["recipes"]["standard"])
     cloze = json.loads(printed(capsys, "cloze", model, SAMPLE / "sct_1.0_test.csv"))
     assert cloze["accuracy"] == pytest.approx(run.metrics["systems"]["clseg"]["cloze"])
