@@ -80,7 +80,8 @@ class Experiment:
         self._held.enter_context(holding(self.out, self.pipeline))
 
     def _check(self, remaining: list[Stage]) -> None:
-        plan, settings = self.pipeline.plan, self.pipeline.settings
+        plan = self.pipeline.plan
+        settings = self.pipeline.settings
         forecast = Forecast(plan, probing=False)
         costs = {stage.key: forecast(stage) for stage in remaining}
         check_disk(sum(costs.values(), Cost()), plan.store.root, self.out)

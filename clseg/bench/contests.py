@@ -154,7 +154,8 @@ def _our_step(stepper: Stepper, stories: Sequence[Encoded], references: Sequence
 
 def _scl_steps(arena: Arena) -> dict[str, Any]:
     """The ways to take an SCL step, checked against each other and warmed up. A rate of 0 keeps the weights."""
-    optimizer, two = torch.optim.Adam(arena.plain.parameters(), lr=0.0), arena.encoded(2, 3)
+    optimizer = torch.optim.Adam(arena.plain.parameters(), lr=0.0)
+    two = arena.encoded(2, 3)
     stepper = Stepper(arena.model, preference_loss(unlikelihood, 1.0), Training(bf16=False))
     steps = {
         "clseg": partial(_our_step, stepper),
@@ -165,7 +166,8 @@ def _scl_steps(arena: Arena) -> dict[str, Any]:
         f"plain transformers, {arena.precision}", partial(rivals.plain_step, arena.plain, optimizer, bf16=True)
     )
     arena.dropout(False)
-    in_float32, stepper.config = steps["clseg"](two), Training()
+    in_float32 = steps["clseg"](two)
+    stepper.config = Training()
     for name, step in steps.items():
         arena.agree(in_float32, step(two), name, exact=name.endswith("float32"))
     arena.dropout(True)
@@ -174,7 +176,8 @@ def _scl_steps(arena: Arena) -> dict[str, Any]:
 # %% ../../nbs/6_appendix/20_bench.ipynb #190d7071
 def bench_train(arena: Arena) -> list[Comparison]:
     """An SCL step with three negatives, against the rivals and against the machine's own limit."""
-    each, model = [arena.encoded(arena.batch, 3, n * arena.batch) for n in range(arena.repeats)], arena.model
+    each = [arena.encoded(arena.batch, 3, n * arena.batch) for n in range(arena.repeats)]
+    model = arena.model
     jobs = {name: partial(next, map(step, each)) for name, step in _scl_steps(arena).items()}
     size = 8192 if model.device.type == "cuda" else 2048 if is_wide(model) else 256
     square = torch.randn(size, size, device=model.device, dtype=getattr(torch, arena.precision))
@@ -185,13 +188,15 @@ def bench_train(arena: Arena) -> list[Comparison]:
     body = sum(w.numel() for w in model.parameters() if w.dim() == 2 and id(w) not in {*tables, id(head)})
     useful = [6 * sum(body * len(s) + head.numel() * sum(map(len, s.endings)) for s in stories) for stories in each]
     ideal = [work / (8 * 2 * size**3 / taken) for work, taken in zip(useful, seconds.pop("matmul"), strict=True)]
-    ours, seconds[f"useful work at the matrix rate, {arena.precision}"] = seconds.pop("clseg"), ideal
+    ours = seconds.pop("clseg")
+    seconds[f"useful work at the matrix rate, {arena.precision}"] = ideal
     return [Comparison(f"SCL step, batch {arena.batch}", name, "s", ours, theirs) for name, theirs in seconds.items()]
 
 # %% ../../nbs/6_appendix/20_bench.ipynb #e586ec1f
 def bench_memory(arena: Arena) -> list[Comparison]:
     """Peak memory of a step of 32 stories, gradients included, above the weights and the optimiser."""
-    steps, stories = _scl_steps(arena), arena.encoded(32, 3)
+    steps = _scl_steps(arena)
+    stories = arena.encoded(32, 3)
     ours, arena.profiles["SCL step"] = profile(partial(steps["clseg"], stories))
     peaks = {name: profile(partial(step, stories))[0] for name, step in steps.items() if name.startswith("plain")}
     return [Comparison("peak memory, batch 32", name, "GB", [ours], [theirs]) for name, theirs in peaks.items()]
@@ -229,11 +234,14 @@ def bench_dpo(arena: Arena) -> list[Comparison]:
 # %% ../../nbs/6_appendix/20_bench.ipynb #bc73a04b
 def bench_decode(arena: Arena) -> list[Comparison]:
     """Greedy endings, in time for each story. The way that takes one story at a time gets a sixteenth of them."""
-    stories, tokenizer = arena.stories(8 * arena.batch), arena.tokenizer
+    stories = arena.stories(8 * arena.batch)
+    tokenizer = arena.tokenizer
     options: dict[str, Any] = {"max_new_tokens": 30, "stop": rivals.STOP}
     arena.dropout(False)
-    alone, rounded = stories[::16], copy.deepcopy(arena.plain).to(getattr(torch, arena.precision))
-    exact, authors = generate(arena.model, tokenizer, alone, **options), "the authors' way, float32"
+    alone = stories[::16]
+    rounded = copy.deepcopy(arena.plain).to(getattr(torch, arena.precision))
+    exact = generate(arena.model, tokenizer, alone, **options)
+    authors = "the authors' way, float32"
 
     def checked(endings: list[str], name: str) -> None:
         if sum(a != b for a, b in zip(exact, endings, strict=True)) > 0.02 * len(exact):  # rounding can break a tie
@@ -256,7 +264,8 @@ def bench_decode(arena: Arena) -> list[Comparison]:
 # %% ../../nbs/6_appendix/20_bench.ipynb #22614950
 def bench_rounding(arena: Arena) -> list[Comparison]:
     """Story Cloze accuracy, and the perplexity of its right endings, against clseg's own in float32."""
-    stories, found = read_cloze(arena.cloze or shipped("data/sample/sct_1.0_test.csv")), []
+    stories = read_cloze(arena.cloze or shipped("data/sample/sct_1.0_test.csv"))
+    found = []
     lengths = [len(story.endings[0]) for story in encode(arena.tokenizer, stories, window(arena.model))]
     for bf16 in True, False:
         pairs = log_likelihoods(arena.model, arena.tokenizer, stories, "scoring", bf16=bf16)
@@ -275,7 +284,8 @@ def bench_scaling(arena: Arena) -> list[Comparison]:
                 pack(part, torch.device("cpu"))
 
     with tempfile.TemporaryDirectory() as scratch:
-        small, peaks = 500 * arena.batch, []
+        small = 500 * arena.batch
+        peaks = []
         paths = {f"{count:,} stories": Path(scratch, f"{count}.jsonl") for count in (small, 10 * small)}
         for path in paths.values():
             write_jsonl(path, arena.stories(int(path.stem), 3))
@@ -331,12 +341,14 @@ def bench(
     keep_freed_memory()
     if random_weights:
         plain, tokenizer = random_gpt2(corpus, **SHAPES[random_weights])
-        model, name = fuse_gelu(copy.deepcopy(plain)), f"a random {random_weights} GPT-2"
+        model = fuse_gelu(copy.deepcopy(plain))
+        name = f"a random {random_weights} GPT-2"
     else:
         model, tokenizer = load_model(name)
         plain = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
     tokenizer.pad_token = tokenizer.eos_token
-    arena, rows = Arena(model, plain.to(model.device), tokenizer, corpus, batch, repeats, cloze), []
+    arena = Arena(model, plain.to(model.device), tokenizer, corpus, batch, repeats, cloze)
+    rows = []
     for part in only or PARTS:
         notice(f"== {part}")
         for row in PARTS[part](arena):

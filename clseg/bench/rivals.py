@@ -40,7 +40,8 @@ def padded_pass(model: Model, stories: Sequence[Encoded], slot: int, bf16: bool,
 # %% ../../nbs/6_appendix/19_rivals.ipynb #e2b717b0
 def plain_step(model: Model, optimizer: torch.optim.Optimizer, stories: Sequence[Encoded], bf16: bool = False) -> float:
     """Plain transformers: a batched pass for each ending, freed by its own backward pass to keep memory low."""
-    total, negatives = 0.0, len(stories[0].endings) - 1
+    total = 0.0
+    negatives = len(stories[0].endings) - 1
     for slot in range(negatives + 1):
         loss = padded_pass(model, stories, slot, bf16).mean() / (negatives if slot else 1)
         loss.backward()
@@ -120,7 +121,8 @@ def authors_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story]
 # %% ../../nbs/6_appendix/19_rivals.ipynb #334d51de
 def generate_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story], limit: int) -> list[str]:
     """Greedy endings from one batched call of `model.generate`, which stops once every row has a sentence."""
-    prompts, end = [story.prompt for story in stories], tokenizer.eos_token_id
+    prompts = [story.prompt for story in stories]
+    end = tokenizer.eos_token_id
     inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     width = inputs["input_ids"].shape[1]
 

@@ -39,7 +39,8 @@ def _table(path: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:
 
 def write_corpora(folder: Path, corpus: Sequence[Story], size: int) -> None:
     """Every corpus that the paper reads, for `size` training stories."""
-    die, sentences = random.Random(0), [sentence for story in corpus for sentence in (*story.context, story.ending)]
+    die = random.Random(0)
+    sentences = [sentence for story in corpus for sentence in (*story.context, story.ending)]
 
     def rows(in_the_paper: int, each: int) -> list[list[str]]:
         count = max(12, round(in_the_paper * size / 78_530))
@@ -62,7 +63,8 @@ def write_models(folder: Path, corpus: Sequence[Story]) -> dict[str, str]:
     _, tokenizer = random_gpt2(corpus, 1000, n_embd=4, n_layer=1, n_head=1, vocab_size=1000)
     writer, tokenizer = random_gpt2(corpus, 1000, n_embd=16, n_layer=1, n_head=1, vocab_size=len(tokenizer))
     writer.config.update(dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0.0))
-    tokenizer.pad_token, models = tokenizer.eos_token, {"model": writer}
+    tokenizer.pad_token = tokenizer.eos_token
+    models = {"model": writer}
     size = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     for name, labels in {"sentiment_model": ["no", "yes"], "nli_model": ["contradiction", "entailment"]}.items():
         config = transformers.BertConfig(
@@ -90,7 +92,9 @@ _MODEL_WORK = (
 def sampling() -> Iterator[Counter[str]]:
     """Yield the seconds that this thread spends in the block, by module."""
     seconds: Any = Counter()
-    watched, over, codes = threading.get_ident(), threading.Event(), {function.__code__ for function in _MODEL_WORK}
+    watched = threading.get_ident()
+    over = threading.Event()
+    codes = {function.__code__ for function in _MODEL_WORK}
 
     def watch() -> None:
         last = time.perf_counter()

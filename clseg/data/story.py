@@ -70,7 +70,8 @@ def split_stories(stories: Sequence[Story], seed: int = 0) -> Split:
     """Split 8:1:1. The same ids and seed give the same split in any row order."""
     if len(stories) < 10:
         raise InputError(f"an 8:1:1 split needs at least 10 stories, but there are {len(stories)}")
-    order, tenth = shuffled(stories, seed, "split"), len(stories) // 10
+    order = shuffled(stories, seed, "split")
+    tenth = len(stories) // 10
     return Split(train=order[2 * tenth :], val=order[:tenth], test=order[tenth : 2 * tenth])
 
 # %% ../../nbs/1_paper/01_stories.ipynb #2f9bbf63

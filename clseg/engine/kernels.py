@@ -253,7 +253,8 @@ class _Layer(DynamicLayer):
         for space, states in zip(self.space, new, strict=True):
             space[:rows, :, start : self.used] = states
         keys, values = (space[:rows, :, : self.used] for space in self.space)
-        self.keys, self.values = keys, values
+        self.keys = keys
+        self.values = values
         return keys, values
 
 # %% ../../nbs/6_appendix/17_kernels.ipynb #849a6423

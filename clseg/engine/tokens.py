@@ -114,7 +114,8 @@ def _fit(story: Story, start: list[int], context: list[int], room: int, tokenize
     if len(context) > room and is_chat_model(tokenizer):
         blank = render_chat(tokenizer, replace(story, context=(_REPLY,)))
         head = _shared(context, tokenize(tokenizer, [blank], True))
-        start, context = context[:head], context[head:]
+        start = context[:head]
+        context = context[head:]
     room -= len(start)
     if room < 1:
         raise InputError(f"story {story.id}: its ending leaves no room for a context in the model's window")

@@ -37,7 +37,8 @@ def ngrams(text: str, n: int) -> list[tuple[str, ...]]:
 
 def copied(ending: str, context: str, n: int = 1) -> float:
     """The percentage of the ending's n-grams that stand in the context."""
-    own, known = ngrams(ending, n), set(ngrams(context, n))
+    own = ngrams(ending, n)
+    known = set(ngrams(context, n))
     return 100 * sum(gram in known for gram in own) / max(1, len(own))
 
 # %% ../../nbs/2_beyond/09_measures.ipynb #3c106fd8

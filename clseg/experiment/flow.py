@@ -87,7 +87,8 @@ class Round:
 # %% ../../nbs/3_experiments/09_flow.ipynb #06e43cae
 def drawn(round: Round, name: str) -> Candidates:
     """One kind of candidate. One that the latest model does not write is drawn once, for all rounds."""
-    plan, config = round.plan, round.config
+    plan = round.plan
+    config = round.config
     kind = plan.catalogue.negatives[name]
     seed = derive_seed(plan.settings.helper_seed, "negatives", name)
     rule = config.candidate_decoding or plan.settings.negative_decoding
@@ -147,7 +148,8 @@ def chain_of(last: Candidates) -> list[Candidates]:
 
 # %% ../../nbs/3_experiments/09_flow.ipynb #147c52b6
 def _chosen(round: Round, samples: Candidates | None) -> Stage[dict[str, list[str]]]:
-    plan, config = round.plan, round.config
+    plan = round.plan
+    config = round.config
     sources = {"samples": samples} if samples and "best" in config.positives else {}
     taught = read_teacher(round.stories, plan.settings.teacher) if "taught" in config.positives else {}
 
@@ -164,7 +166,8 @@ def _chosen(round: Round, samples: Candidates | None) -> Stage[dict[str, list[st
 
 
 def _rejected(round: Round, label: str, before: Candidates) -> Candidates:
-    plan, config = round.plan, round.config
+    plan = round.plan
+    config = round.config
 
     def likelihoods(stories: Sequence[Story], endings: Sequence[Sequence[str]]) -> list[list[float]]:
         options = plan.settings.pick("micro_tokens", "bf16")
@@ -181,7 +184,8 @@ def _rejected(round: Round, label: str, before: Candidates) -> Candidates:
 
 def preferences(round: Round, suffix: str) -> tuple[dict[str, Candidates], Stage | None]:
     """A round's rejected endings of each kind, and its chosen ones unless they are just the gold endings."""
-    config, filters = round.config, round.plan.catalogue.filters
+    config = round.config
+    filters = round.plan.catalogue.filters
     made = {kind: drawn(round, kind) for kind in config.system.negatives}
     if not config.keep:  # as in the paper, all that was drawn is trained against
         return made, None
@@ -256,7 +260,8 @@ def _train(
 # %% ../../nbs/3_experiments/09_flow.ipynb #aed5b2c8
 def check_config(plan: Plan, config: SystemConfig) -> None:
     """Refuse a system with names that nobody has defined, or with parts that do not go together."""
-    known, system = plan.catalogue, config.system
+    known = plan.catalogue
+    system = config.system
     filters = [entry.rpartition(":") for entry in config.filters]
     if kinds := {*system.negatives, config.contrast, *(kind for kind, _, _ in filters)} - {"", *known.negatives}:
         raise unknown("kind of negative", min(kinds), known.negatives)
@@ -281,12 +286,14 @@ def check_config(plan: Plan, config: SystemConfig) -> None:
 def trained(plan: Plan, name: str, config: SystemConfig, alpha: float, seed: int) -> Stage[Log]:
     """A system's model. Every system of one seed has the same start, steps and story order."""
     check_config(plan, config)
-    settings, stories = plan.settings, plan.data.train
+    settings = plan.settings
+    stories = plan.data.train
     # At α = 0 the negatives have no effect, unless a plugin's own system makes other use of it.
     own_use = plan.catalogue.code_of(plan.catalogue.objectives[config.system.objective].function) and not config.keep
     supervised = config.system == System() or (alpha == 0 and not own_use)
     if supervised and config.positives == ("gold",):
-        config, alpha = SystemConfig(System()), 0.0
+        config = SystemConfig(System())
+        alpha = 0.0
     objective = System.objective if supervised else config.system.objective
     # Rounds get whole batches, so that together they take as many steps as the control.
     size = math.ceil(len(stories) / settings.batch_size / config.rounds) * settings.batch_size

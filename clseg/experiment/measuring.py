@@ -169,7 +169,8 @@ def copy_baseline(plan: Plan, name: str) -> Variant:
 
 
 def _variants_of(plan: Plan, system: str, config: SystemConfig | None) -> Iterator[Variant]:
-    settings, stories = plan.settings, plan.data.scored
+    settings = plan.settings
+    stories = plan.data.scored
     alphas: tuple[float | None, ...] = settings.alpha if config and system != "control" else (None,)
     seeds = settings.seed if config else settings.seed[:1]
     for alpha, seed in product(alphas, seeds):

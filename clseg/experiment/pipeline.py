@@ -126,7 +126,8 @@ class Pipeline:
             check_report(self.plan, {function for each in self.variants for function in each.measures})
 
     def _describe(self, systems: list[Variant]) -> None:
-        plan, settings = self.plan, self.settings
+        plan = self.plan
+        settings = self.settings
         for rule in settings.decoding, settings.negative_decoding, settings.candidate_decoding:
             plan.rule(rule)
         self.variants = systems

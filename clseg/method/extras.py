@@ -71,7 +71,8 @@ def _borrow(
     negatives = []
     for index, story in enumerate(stories):
         for donor in donors[index]:
-            old, new = cast[donor].name, cast[index].name
+            old = cast[donor].name
+            new = cast[index].name
             texts = [*stories[donor].context, stories[donor].ending]
             *context, ending = (re.sub(rf"\b{old}\b", new, text) if old and new else text for text in texts)
             negatives.append(Candidate(story.id, ending, f"story {stories[donor].id}", tuple(context)))

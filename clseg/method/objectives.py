@@ -25,7 +25,7 @@ def masked_unlikelihood(scores: Scores, alpha: float) -> dict[str, Tensor]:
 
 # %% ../../nbs/2_beyond/06_objectives.ipynb #2ae6e1d9
 def ranking(scores: Scores, alpha: float, sharpness: float = 2.0) -> dict[str, Tensor]:
-    """Make the gold ending likely, and likelier a token than each negative."""
+    """Make the gold ending likely, with a higher log-probability per token than each negative."""
     mean = scores.per_ending(scores.log_p)
     return {
         "likelihood": -mean[:, 0],

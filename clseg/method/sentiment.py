@@ -91,7 +91,8 @@ def reversal_examples(cloze: Sequence[Story], sentiment: Labeller | None, rs_tag
     examples = [Story(story.id, story.context, story.negatives["wrong"]) for story in cloze]
     if sentiment is None:
         return examples
-    of_context, of_ending = sentiment([s.prompt for s in examples]), sentiment([s.ending for s in examples])
+    of_context = sentiment([s.prompt for s in examples])
+    of_ending = sentiment([s.ending for s in examples])
     return [
         tagged(story, ending) if rs_tag else story
         for story, context, ending in zip(examples, of_context, of_ending, strict=True)

@@ -30,7 +30,7 @@ from ..engine.loop import lora_config
 from ..engine.matmul import round_to_int8
 from ..engine.models import layers_of, load_causal, load_model
 from ..engine.scoring import can_pack
-from .generators import TYPED, ModelGenerator, best_first, best_of_n, check_count, decoding_of_n, generate
+from .generators import ModelGenerator, best_first, best_of_n, check_count, decoding_of_n, generate
 from .negatives import Candidate
 from .training import train
 from ..reward.fitting import CHECKPOINT, check_output, model_name, output_folder
@@ -74,7 +74,7 @@ def story_from(text: str) -> Story:
         raise InputError(f"the story must be one text, not a {type(text).__name__}; clseg.generate takes many stories")
     if not fingerprint(text):
         raise InputError("the story is empty")
-    story = Story(TYPED, tuple(split_sentences(clean(text))))
+    story = Story("typed", tuple(split_sentences(clean(text))))
     warn_if_not_english([story])
     return story
 

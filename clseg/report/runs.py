@@ -40,7 +40,7 @@ class Run:
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", Path(self.path))
         if not self.manifest["finished"]:
-            raise InputError(f"{self.path}: this run has not finished; give the same command again to go on")
+            raise InputError(f"{self.path}: this run has not finished; give the same command again to resume")
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
