@@ -1307,6 +1307,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                              'clseg/method/systems.py'),
                                       'clseg.method.systems.SystemConfig.from_settings': ( '2_beyond/systems.html#systemconfig.from_settings',
                                                                                            'clseg/method/systems.py'),
+                                      'clseg.method.systems._with_model': ('2_beyond/systems.html#_with_model', 'clseg/method/systems.py'),
                                       'clseg.method.systems.asked_for': ('2_beyond/systems.html#asked_for', 'clseg/method/systems.py'),
                                       'clseg.method.systems.describe': ('2_beyond/systems.html#describe', 'clseg/method/systems.py'),
                                       'clseg.method.systems.sample_negatives': ( '2_beyond/systems.html#sample_negatives',

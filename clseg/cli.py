@@ -148,7 +148,7 @@ def study_make(
     from clseg.report.runs import GIVEN, Run
     from clseg.report.study import make_study
 
-    opened = Run(run)
+    opened = Run(Path(run))
     rows = opened.metrics["systems"]
     usual = [name for name, row in rows.items() if row["system"] in {"pt", "ft", "gcl", "clseg", GIVEN}]
     endings = {name: opened.endings(name) for name in parse("systems", systems or usual or list(rows))}

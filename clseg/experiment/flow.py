@@ -217,7 +217,8 @@ def _examples(round: Round, rejected: Mapping[str, Candidates], chosen: Stage | 
 
     def get(folder: Path) -> list[PreferenceExample]:
         negatives = [each for stage in rejected.values() for each in plan.result(stage)]
-        examples = preference_examples(round.stories, negatives, chosen and plan.result(chosen), screen)
+        positives = plan.result(chosen) if chosen else None
+        examples = preference_examples(round.stories, negatives, positives, screen)
         altered = reversed(plan.result(contexts)) if contexts else []
         return contrasted(examples, {each.id: each.context for each in altered if each.context})
 

@@ -71,10 +71,10 @@ def noting_warnings(note: Callable[[str], Any], plugin: str = "") -> Iterator[No
     with warnings.catch_warnings():
         show = warnings.showwarning
 
-        def show_and_note(message: Any, category: Any, filename: str, *rest: Any) -> None:
+        def show_and_note(message: Any, category: Any, filename: str, *rest: Any, **more: Any) -> None:
             if filename == plugin or Path(filename).is_relative_to(Path(basics.__file__).parent):
                 note(" ".join(str(message).split()))
-            show(message, category, filename, *rest)
+            show(message, category, filename, *rest, **more)
 
         warnings.showwarning = show_and_note
         yield

@@ -80,14 +80,18 @@ class Helper:
         return self.use(*self.load(path), **options)
 
 
-_WRITES = Helper(load_model, partial(partial, generate), writes=True)
+def _with_model(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
+    return lambda model, tokenizer, **options: partial(function, model, tokenizer, **fixed, **options)
+
+
+_WRITES = Helper(load_model, _with_model(generate, decoding="greedy"), writes=True)
 HELPERS = {
     "base": _WRITES,
     "counterfactual": replace(_WRITES, sentences=1),
     "reverser": _WRITES,
     "sentiment": Helper(load_classifier, labeller),
-    "embedder": Helper(load_encoder, partial(partial, embed)),
-    "verifier": Helper(load_classifier, partial(partial, contradicts)),
+    "embedder": Helper(load_encoder, _with_model(embed)),
+    "verifier": Helper(load_classifier, _with_model(contradicts)),
 }
 
 # %% ../../nbs/2_beyond/08_systems.ipynb #40e49cf3

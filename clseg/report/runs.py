@@ -157,9 +157,7 @@ def cautions(run: Run) -> list[str]:
     if settings.get("judge_model", "none") != "none" and not any(
         "fit" in row for row in run.metrics["systems"].values()
     ):
-        found.append(
-            "The judge's model was out of reach, so fit is missing. Fetch it, and run again into a new folder."
-        )
+        found.append("The judge's model was out of reach, so fit is missing. Fetch it, and run again.")
     if is_comparison(run):
         found.append("The intervals cover the choice of stories, but not the luck of training or of sampling.")
     elif len(settings["seed"]) == 1:
