@@ -12,7 +12,7 @@ project:
     - nbs/manual/checks/*
     - nbs/manual/readings/*
 
-# Pages show the outputs saved in the notebooks. `./run test` is what runs them.
+# Pages show the outputs saved in the notebooks. `./run test -m slow` is what runs them.
 execute:
   enabled: false
 
@@ -44,19 +44,14 @@ website:
       - section: Manual
         contents:
           - nbs/manual/results.ipynb
-          - nbs/manual/reproduces.ipynb
           - nbs/manual/recipe.ipynb
-          - nbs/manual/search.ipynb
           - nbs/manual/writer.ipynb
           - nbs/manual/judge.ipynb
           - nbs/manual/compare.qmd
-          - nbs/manual/speed.qmd
           - nbs/manual/running.qmd
-          - nbs/manual/tuning.qmd
-          - nbs/manual/python.ipynb
-          - nbs/manual/settings.ipynb
+          - nbs/manual/speed.qmd
           - nbs/manual/formats.qmd
-          - nbs/manual/study.qmd
+          - nbs/manual/settings.ipynb
           - nbs/manual/api.ipynb
           - nbs/manual/contributing.qmd
 
