@@ -18,6 +18,7 @@ from clseg.method.scl import unlikelihood
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "data" / "sample"
 NLI = ["contradiction", "entailment"]
+FEW = {"max_train": 16, "max_test": 3, "max_cloze": 2}  # for a run whose counts do not matter
 CLSEG = str(Path(sys.executable).with_name("clseg"))
 
 if find_spec("hypothesis"):  # the GPU checks run without it
@@ -74,16 +75,20 @@ def tiny_models(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def tiny_judge(tiny_models, stories, tmp_path_factory):
-    """A head on the tiny model, fitted to SYNTHETIC labels."""
+def fit_judge(model, layers, folder):
+    """A head on these layers of a model, fitted to SYNTHETIC labels."""
     from clseg.reward.fitting import new_card, train_judge
     from clseg.reward.ratings import Rated
 
+    stories = clseg.read_stories(SAMPLE / "roc_train.csv")
     rated = [Rated(s, text, label) for s in stories for text, label in ((s.ending, 2), (s.context[0], 0))]
-    folder = tmp_path_factory.mktemp("judge")
-    train_judge(rated, new_card(str(tiny_models / "gpt2"), (1, 2)), folder / "judge", folder / "cache")
+    train_judge(rated, new_card(str(model), layers), folder / "judge", folder / "cache")
     return folder / "judge"
+
+
+@pytest.fixture(scope="session")
+def tiny_judge(tiny_models, tmp_path_factory):
+    return fit_judge(tiny_models / "gpt2", (1, 2), tmp_path_factory.mktemp("judge"))
 
 
 @pytest.fixture(scope="session")
@@ -113,8 +118,17 @@ def tiny_settings(models, cache):
 
 
 @pytest.fixture
-def quick(tiny_models, tmp_path):
-    """Changes to the `sample` preset that make a whole run take seconds."""
+def brief_report(monkeypatch):
+    """No figures and a short bootstrap, which are otherwise most of a tiny run's time."""
+    monkeypatch.setattr("clseg.report.page.FIGURES", {})
+    monkeypatch.setattr("clseg.evaluation.significance.RESAMPLES", 200)
+
+
+@pytest.fixture
+def quick(tiny_models, tmp_path, request):
+    """Changes to the `sample` preset that make a run take seconds. Its report is brief, unless a mark says not."""
+    if not any(map(request.node.get_closest_marker, ["whole_report", "slow"])):
+        request.getfixturevalue("brief_report")
     return tiny_settings(tiny_models, tmp_path / "cache")
 
 

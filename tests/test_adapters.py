@@ -11,7 +11,7 @@ import transformers
 
 import clseg
 from clseg.engine import models
-from clseg.engine.classifiers import classify, embed
+from clseg.engine.classifiers import classify, contradiction_chances, embed
 from clseg.engine.models import layers_of, load_causal, load_classifier, load_encoder, save_model, window
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -242,9 +242,7 @@ def test_a_classifier_labels_a_batch_as_transformers_labels_each_text(architectu
     assert classify(*ours, texts) == alone
     seconds = texts[::-1]
     pairs = torch.cat([plain(**tokenizer(*pair, **options)).logits for pair in zip(texts, seconds, strict=True)])
-    assert models.contradiction_chances(*ours, texts, seconds) == pytest.approx(
-        pairs.softmax(1)[:, 0].tolist(), abs=1e-4
-    )
+    assert contradiction_chances(*ours, texts, seconds) == pytest.approx(pairs.softmax(1)[:, 0].tolist(), abs=1e-4)
 
 
 @torch.no_grad()

@@ -49,6 +49,7 @@ def test_lists_give_the_whole_report_and_a_study(versus, tiny_judge, tmp_path):
     assert json.loads((tmp_path / "key.json").read_text())["systems"] == list(ENDINGS)
 
 
+@pytest.mark.usefixtures("brief_report")
 def test_files_and_runs_are_matched_by_story(options, tmp_path, capsys):
     old, stories = clseg.Run(STORED), [*TEST, *clseg.read_stories(SAMPLE / "roc_val.csv")]
     rows = [{"id": f"mine{n}", "context": s.prompt, "ending": s.ending} for n, s in enumerate(stories)]
@@ -62,6 +63,7 @@ def test_files_and_runs_are_matched_by_story(options, tmp_path, capsys):
     assert run.systems.rougeL_f["again"] == 100 and "The paper's method" in run.metrics["about"]["clseg"]
 
 
+@pytest.mark.usefixtures("brief_report")
 def test_only_a_table_with_ids_may_leave_stories_out(options, tmp_path):
     paths = [tmp_path / name for name in ("a.jsonl", "b.jsonl", "lines.txt")]
     for path, stories in zip(paths, [TEST[:8], TEST[:2:-1]], strict=False):
@@ -73,6 +75,7 @@ def test_only_a_table_with_ids_may_leave_stories_out(options, tmp_path):
         clseg.compare(TEST, paths[1:], out=tmp_path / "other", **options)
 
 
+@pytest.mark.usefixtures("brief_report")
 def test_two_runs_get_names_of_their_own(options, tmp_path):
     other = shutil.copytree(STORED, tmp_path / "other")
     run = clseg.compare(STORED, [STORED, other], "run/clseg", tmp_path / "out", **options | {"judge_model": "none"})
@@ -111,6 +114,7 @@ def test_published_rows_are_for_rocstories_only():
         assert on_rocstories(run) == ("clseg (published)" in tables(run)["table1"].index) == shown
 
 
+@pytest.mark.usefixtures("brief_report")
 def test_rounding_error_gets_no_axis_and_an_undetected_interval_is_explained():
     run = clseg.Run(STORED)
     for row in run.metrics["differences"]:
@@ -121,6 +125,7 @@ def test_rounding_error_gets_no_axis_and_an_undetected_interval_is_explained():
     assert "here is why" in report_page(run)
 
 
+@pytest.mark.slow
 def test_the_report_on_a_phone(versus, browser):
     with browser.new_page(offline=True, viewport={"width": 360, "height": 640}) as page:
         page.goto((versus.path / "report.html").as_uri())
@@ -132,6 +137,7 @@ def test_the_report_on_a_phone(versus, browser):
         assert table.locator("td").first.bounding_box()["x"] == pytest.approx(table.bounding_box()["x"], abs=2)
 
 
+@pytest.mark.slow
 def test_any_story_can_be_looked_up_and_sorted_by_fit(versus, browser):
     fits = json.loads((versus.path / "scores" / "theirs.json").read_text())["scores"]["fit"]
     with browser.new_page(offline=True) as page:

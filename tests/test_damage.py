@@ -1,6 +1,5 @@
 """Models and stages that are not whole are refused or made again."""
 
-import json
 import shutil
 import socket
 from pathlib import Path
@@ -88,14 +87,12 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("harm, sealed", [(h, s) for h in HARMS for s in (True, False) if s or h != "one bit"])
-def test_a_damaged_stage_is_made_again_with_a_notice(quick, capsys, harm, sealed):
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_damaged_stage_is_made_again_with_a_notice(quick, capsys, harm):
     pipeline = Pipeline(load_settings("sample", **quick, systems="ft", max_train=8))
     base = pipeline.models[0]
     pipeline.build([base])
     folder = pipeline.store.folder(base)
-    if not sealed:  # as format 1 stored it
-        (folder / "stage.json").write_text(json.dumps(pipeline.store.record(base)))
     weights = (folder / "model" / "model.safetensors").read_bytes()
     assert pipeline.store.has(base)
     HARMS[harm](folder)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import SAMPLE
+from conftest import FEW, SAMPLE
 
 import clseg
 from clseg.cli import main
@@ -108,10 +108,10 @@ def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judg
 def test_every_option_at_once_reaches_the_report(quick, tmp_path):
     recipe = RECIPE | {"hard_negatives": "rs,sampled,other,opposite", "candidates": 3, "keep": 2, "hardest": True}
     recipe |= {"filters": "repeats,near_gold,own_ending,unflipped,sampled:unverified", "rounds": 2, "contrast": "so"}
-    Experiment("sample", tmp_path / "run", **quick | recipe).report()
+    Experiment("sample", tmp_path / "run", **quick | FEW | recipe).report()
     run = clseg.Run(tmp_path / "run")
     counts, rows = run.metrics["filters"], read_rows(run.path / "negatives.jsonl")
-    assert counts["hard_rs"]["candidates"] == 3 * 48 and "not unverified" not in counts["hard_rs"]
+    assert counts["hard_rs"]["candidates"] == 3 * 16 and "not unverified" not in counts["hard_rs"]
     for kind, row in counts.items():
         assert list(row.values()) == sorted(row.values(), reverse=True)
         each = Counter(negative["id"] for negative in rows if negative["kind"] == kind)
@@ -173,7 +173,7 @@ def test_the_judge_sorts_samples_into_positives_and_negatives(quick, tiny_judge)
 def test_positives_in_rounds_reach_the_report(quick, tiny_judge, teacher, tmp_path):
     recipe = JUDGED | {"judge_model": str(tiny_judge), "teacher": teacher, "positives": "best,taught", "rounds": 2}
     recipe |= {"hard_objective": "anchored_dpo", "length_gap": 9, "alpha": "0,1", "fit_below": 99}
-    Experiment("sample", tmp_path / "run", **quick | recipe).report()
+    Experiment("sample", tmp_path / "run", **quick | FEW | recipe).report()
     run = clseg.Run(tmp_path / "run")
     losses = json.loads((run.path / "losses.json").read_text())["systems"]
     assert len(losses["hard-alpha1"]) == len(losses["hard-alpha0"]) == len(losses["control"])

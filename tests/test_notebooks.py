@@ -13,11 +13,13 @@ import clseg
 from clseg.settings import SETTINGS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "part",
     [path.name for path in sorted((ROOT / "nbs").glob("*/")) if not (path / ".notest").exists()] + ["index.ipynb"],
 )
 def test_every_notebook_runs(part):
+    """A part runs in order in one process, since a chapter may take up the results of those before it."""
     command = [Path(sys.executable).with_name("nbdev-test"), f"nbs/{part}", "--n-workers", "0"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "Success" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]

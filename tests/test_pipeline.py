@@ -6,13 +6,15 @@ from dataclasses import fields
 
 import pandas as pd
 import pytest
-from conftest import SAMPLE
+from conftest import FEW, SAMPLE, fit_judge
 
 import clseg
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.experiment.store import entries, prune
 from clseg.notebook import Experiment
+from clseg.report.figures import FIGURES
+from clseg.report.page import report_page
 from clseg.report.runs import read_rows
 from clseg.settings import SETTINGS, MachineSettings, PreferenceSettings
 
@@ -25,6 +27,7 @@ TRAINED = BASE | RS | {"train counterfactual", "train reverser"}
 MEASURES = {"endings", "overlap", "judgements", "cloze", "gold_likelihood", "fit", "crossed"}
 WRITTEN = {"endings", "overlap", "judgements", "fit"}
 COPY = object()  # stands for the same model with one more file, so with another revision
+OTHER_JUDGE = object()
 
 # For each setting: a new value, the stages of the method that it must invalidate, and PT's measures that it must.
 EFFECTS = {
@@ -81,7 +84,7 @@ EFFECTS = {
     "temperature": (0.5, set(), set()),
     "recipe": ("openmeva", set(), set()),
     "nli_model": (COPY, set(), {"judgements"}),
-    "judge_model": ("small", set(), {"fit"}),
+    "judge_model": (OTHER_JUDGE, set(), {"fit"}),
     "primary": ("cloze", set(), set()),
     "case_ids": ("sample-60", set(), set()),
 } | {s.name: ({bool: True, str: "other"}.get(s.type, 7), set(), set()) for s in fields(MachineSettings)}
@@ -106,6 +109,8 @@ def invalidated(before, after):
 )
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, tmp_path):
     (value, method, measures), quick["judge_model"] = EFFECTS[name], tiny_judge
+    if value is OTHER_JUDGE:
+        value = fit_judge(quick["model"], (2,), tmp_path)
     if value is COPY:
         value = shutil.copytree(quick.get(name, quick["model"]), tmp_path / "copy")
         assert invalidated(quick, quick | {name: value}) == (set(), set())  # a model's path does not matter
@@ -149,8 +154,8 @@ def finished(out, preset="sample", **changes):
     return clseg.Run(out)
 
 
-def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, capsys):
-    quick |= {"systems": "so"}
+def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, capsys, monkeypatch):
+    quick |= FEW | {"systems": "so"}
     first = finished(tmp_path / "first", **quick)
     capsys.readouterr()
     sweep = finished(tmp_path / "sweep", **quick, alpha="0,0.5,1", seed="0,1")
@@ -159,14 +164,16 @@ def test_a_sweep_reuses_helpers_and_is_pruned_only_when_idle(quick, tmp_path, ca
         for line in capsys.readouterr().err.splitlines()
         if line.startswith(("== train", "== negatives"))
     ]
-    assert made == [f"== train so-alpha{arm}" for arm in ("0-seed1", "0.5-seed0", "0.5-seed1", "1-seed1")]
+    assert made == [f"== train so-alpha{name}" for name in ("0-seed1", "0.5-seed0", "0.5-seed1", "1-seed1")]
     assert sweep.endings("so-alpha1-seed0") == first.endings("so")
     rows, seeds = sweep.metrics["systems"], sweep.metrics["seeds"]
     assert rows["so-alpha0"]["gold_loss"] == rows["control"]["gold_loss"]
     assert rows["control"]["gold_loss"] == pytest.approx(
         sum(seeds[f"control-seed{n}"]["gold_loss"] for n in (0, 1)) / 2
     )
-    assert 'alt="The sweep over α"' in (sweep.path / "report.html").read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr("clseg.report.page.FIGURES", {"sweep": FIGURES["sweep"]})
+        assert 'alt="The sweep over α"' in report_page(sweep)
 
     with pytest.raises(clseg.InputError, match="holds a finished run"):
         Experiment("sample", first.path, **quick, alpha=0.5)
@@ -189,6 +196,7 @@ def test_the_big_presets_run_with_small_parts(quick, tmp_path, preset):
     assert run.metrics["systems"]["clseg"]["signature"].startswith("openmeva")
 
 
+@pytest.mark.whole_report
 def test_the_pretrained_model_can_be_scored_with_nothing_trained(quick, tmp_path):
     run = finished(tmp_path / "run", **quick, systems="pt", control=False)
     assert list(run.metrics["systems"]) == ["pt", "copy_first", "copy_last"] and not run.metrics["verdict"]
@@ -221,7 +229,7 @@ def test_a_folder_of_other_files_is_left_alone(quick, tmp_path):
 
 
 def test_negatives_are_compared_with_the_base_model_on_as_many_stories_as_asked(quick, tmp_path):
-    Experiment("sample", tmp_path / "run", **quick, systems="so", max_compared=5).report()
+    Experiment("sample", tmp_path / "run", **quick | FEW, systems="so", max_compared=5).report()
     counts = clseg.Run(tmp_path / "run").metrics["negatives"]["so"]
     assert counts["equals_base"] <= counts["compared"] == 5 < counts["count"]
     assert "out of" in (tmp_path / "run" / "tables" / "negatives.csv").read_text()

@@ -110,6 +110,7 @@ def test_the_probe_times_other_families(tiny, stories, kind, writes):
     assert rates["score"] > 0 and ("write" in rates) == writes
 
 
+@pytest.mark.slow
 def test_the_forecast_follows_the_work():
     def cost(name, **changes):
         pipeline = Pipeline(load_settings("sample", **{"systems": "gcl"} | changes))
@@ -126,6 +127,7 @@ def test_the_forecast_follows_the_work():
     assert sum([usual, usual], Cost()) == Cost(2 * usual.seconds, 2 * usual.disk, usual.checkpoint, usual.memory)
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_on_the_disk_is_refused_at_the_start(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2e9))
     with pytest.raises(clseg.InputError, match="needs 5.9 GB, and 2.0 GB are free"):

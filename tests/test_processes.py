@@ -89,7 +89,10 @@ def test_two_processes_give_what_one_does(quick, tmp_path):
         pipeline.build([so])
         before = {child.pid for child in psutil.Process().children(recursive=True)}
         measures = [
-            stage for arm in pipeline.variants if arm.system == "pt" for stage in (arm.endings, *arm.measures.values())
+            stage
+            for each in pipeline.variants
+            if each.system == "pt"
+            for stage in (each.endings, *each.measures.values())
         ]
         pipeline.build(measures)
         workers = [child for child in psutil.Process().children(recursive=True) if "worker.py" in str(child.cmdline())]

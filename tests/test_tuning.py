@@ -82,6 +82,7 @@ def test_weight_decay_shrinks_matrices_only(tiny, stories):
         torch.testing.assert_close(weight, before[name] * (0.8 if weight.dim() > 1 else 1))
 
 
+@pytest.mark.whole_report
 def test_a_sweep_chooses_on_validation_and_scores_only_the_winner(quick, tmp_path):
     quick |= {"systems": "ft,gcl", "lr": "1e-6,1e-2,3", "validate_every": 2, "patience": 2, "report_to": "tensorboard"}
     experiment = Experiment("sample", tmp_path / "run", **quick)
