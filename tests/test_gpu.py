@@ -9,7 +9,7 @@ from conftest import breaking_objective
 
 import clseg
 from clseg.bench.contests import SHAPES, random_gpt2, read_corpus
-from clseg.engine.loop import Stepper
+from clseg.engine.loop import Stepper, fit
 from clseg.engine.packing import encode
 from clseg.engine.scoring import log_likelihoods, score_endings
 from clseg.method.scl import unlikelihood
@@ -41,12 +41,17 @@ def test_packed_rows_match_the_oracle(medium):
 
 def test_training_resumes(medium, tmp_path):
     model, tokenizer, stories = medium
-    options = {"epochs": 30, "checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0}
+    examples = [TokenizedExample(story.id, [story]) for story in encode(tokenizer, stories, 1024)]
+
+    def train(objective, checkpoint=None):  # `clseg.train` needs joblib for a checkpoint, and a bare node lacks it
+        config = Training(epochs=30, checkpoint_seconds=0)
+        return fit(copy.deepcopy(model), examples, preference_loss(objective, 1.0), config, checkpoint)
+
     breaking, calls = breaking_objective(at_call=28)
     with pytest.raises(KeyboardInterrupt):
-        clseg.train(copy.deepcopy(model), tokenizer, stories, objective=breaking, **options)
-    resumed = clseg.train(copy.deepcopy(model), tokenizer, stories, objective=breaking, **options)
-    unbroken = clseg.train(copy.deepcopy(model), tokenizer, stories, epochs=30)
+        train(breaking, tmp_path / "checkpoint")
+    resumed = train(breaking, tmp_path / "checkpoint")
+    unbroken = train(unlikelihood)
     assert len(calls) <= 28 + 5 and resumed[-1] == pytest.approx(unbroken[-1], rel=0.05, abs=1e-3)
 
 

@@ -107,6 +107,7 @@ def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judg
 
 def test_every_option_at_once_reaches_the_report(quick, tmp_path):
     recipe = RECIPE | {"hard_negatives": "rs,sampled,other,opposite", "candidates": 3, "keep": 2, "hardest": True}
+    recipe |= {"max_cloze": 0}  # the reverser needs them all
     recipe |= {"filters": "repeats,near_gold,own_ending,unflipped,sampled:unverified", "rounds": 2, "contrast": "so"}
     Experiment("sample", tmp_path / "run", **quick | FEW | recipe).report()
     run = clseg.Run(tmp_path / "run")

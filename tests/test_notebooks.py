@@ -27,7 +27,8 @@ def test_every_notebook_runs(part):
 
 def saved_output(page):
     cells = nbformat.read(ROOT / "nbs" / "manual" / page, 4).cells
-    return "".join(output["data"]["text/markdown"] for cell in cells for output in cell.get("outputs", []))
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    return "".join(output.get("data", {}).get("text/markdown", "") for output in outputs)
 
 
 def test_the_generated_pages_are_current():
