@@ -147,18 +147,19 @@ def test_a_template_that_prints_the_date_gives_the_same_tokens_tomorrow(chatty, 
 
 
 @pytest.mark.slow
-def test_conversational_rows_go_from_a_file_to_a_chat_model(quick, chatty, tmp_path, capsys):
+def test_conversational_rows_go_from_a_file_to_a_chat_model(quick, chatty, tmp_path, recwarn):
     rows = [ROW | {"prompt": [*TURNS[:3], {"role": "user", "content": f"No, it is {n} o'clock."}]} for n in range(20)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     quick |= {"model": chatty, "stories": tmp_path / "rows.jsonl", "systems": "own", "stop": "eos"}
     Experiment("sample", tmp_path / "run", **quick, chat=True).report()
     run = clseg.Run(tmp_path / "run")
-    assert run.metrics["negatives"]["own"]["used"] == 16 and "set chat to true" not in capsys.readouterr().err
+    assert run.metrics["negatives"]["own"]["used"] == 16
+    assert not any("set chat to true" in str(warning.message) for warning in recwarn)
     again = clseg.read_stories(run.path / "stories.jsonl")
     assert (again[0].system, again[0].speakers) == ("Answer briefly.", ("user", "user", "assistant", "user"))
     model = clseg.load_model(run.path / "models" / "own")  # which remembers that it is a chat model
     assert model[1].decode(encode(model[1], again, 256)[0].context).startswith("[system]Answer briefly.<turn>")
     assert clseg.generate(*model, again, stop="eos", max_new_tokens=6) == list(run.endings("own").values())
-    plain = Experiment("sample", tmp_path / "plain", **quick).pipeline
-    assert "set chat to true" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="set chat to true"):
+        plain = Experiment("sample", tmp_path / "plain", **quick).pipeline
     assert plain.models[0].key != Pipeline(load_settings("sample", **quick, chat=True)).models[0].key

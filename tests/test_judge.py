@@ -274,17 +274,17 @@ def test_judge_check_uses_the_sets_that_are_there(tiny_judge, tiny_models, tmp_p
     assert people["Story Cloze"]["judge"] == pytest.approx(right) and people["crossed pairs"]["length"][0] == 50
 
 
-@pytest.mark.slow
 def test_fit_leads_a_run_and_each_context_is_read_once(quick, tiny_judge, tmp_path, monkeypatch):
     read = Counter()
     encode = states.encode
 
-    def counting(tokenizer, stories, window):
+    def counting(tokenizer, stories, *rest):
         read.update(story.prompt for story in stories)
-        return encode(tokenizer, stories, window)
+        return encode(tokenizer, stories, *rest)
 
-    monkeypatch.setattr(states, "encode", counting)
-    Experiment("sample", tmp_path / "run", **quick | {"judge_model": tiny_judge}, systems="ft,gcl").report()
+    experiment = Experiment("sample", tmp_path / "run", **quick | {"judge_model": tiny_judge}, systems="ft,gcl")
+    monkeypatch.setattr(states, "encode", counting)  # only now, since the checks try the judge on one story
+    experiment.report()
     run = clseg.Run(tmp_path / "run")
     assert len(read) == 24 and {*read.values()} == {1}
     assert (
