@@ -9,6 +9,7 @@ __all__ = ['Checksum', 'checksum', 'matches', 'files_in', 'is_readable', 'code_i
 import dis
 import hashlib
 import json
+import random
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ def is_readable(path: Path) -> bool:
         return False
     return True
 
-# %% ../nbs/6_appendix/02_hashing.ipynb #6ba9d059
+# %% ../nbs/6_appendix/02_hashing.ipynb #25ff0740
 _INSTALLED = [Path(sysconfig.get_path("stdlib")), Path(basics.__file__).parent]
 
 
@@ -88,18 +89,32 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(inner)
 
 
-def _referred_to(function: FunctionType) -> dict[str, Any]:
-    """The globals that a function reads, and the source of the user's modules that it imports when it is called."""
-    found = {}
-    for step in _instructions(function.__code__):
-        if step.opname in {"LOAD_GLOBAL", "LOAD_NAME"} and step.argval in function.__globals__:
-            found[step.argval] = function.__globals__[step.argval]
+def _imported_sources(code: CodeType, package: str, found: dict[str, bytes]) -> dict[str, bytes]:
+    """Add to `found` the source of each of the user's modules that this code imports, directly or through others."""
+    names = []
+    module = ""
+    for step in _instructions(code):
         if step.opname == "IMPORT_NAME":
-            with suppress(ImportError, ValueError):
-                spec = find_spec(step.argval)
-                if spec and spec.origin and _is_users(spec.origin):
-                    found[f"import {step.argval}"] = Path(spec.origin).read_bytes()
+            module = step.argval
+            names += [module, f"{package}.{module}".strip(".")]
+        elif step.opname == "IMPORT_FROM":
+            names += [f"{module}.{step.argval}", ".".join(filter(None, [package, module, step.argval]))]
+    for name in names:
+        with suppress(ImportError, ValueError, AttributeError):
+            top = find_spec(name.partition(".")[0])  # looking further would import an installed package
+            spec = find_spec(name) if top and (top.origin is None or _is_users(top.origin)) else None
+            if spec and spec.origin and spec.origin.endswith(".py") and _is_users(spec.origin) and name not in found:
+                found[name] = Path(spec.origin).read_bytes()
+                _imported_sources(compile(found[name], spec.origin, "exec"), spec.parent or "", found)
     return found
+
+
+def _referred_to(function: FunctionType) -> list[Any]:
+    """The globals that a function reads, and the source of the user's modules that it imports when it is called."""
+    known = function.__globals__
+    names = [step.argval for step in _instructions(function.__code__) if step.opname in {"LOAD_GLOBAL", "LOAD_NAME"}]
+    sources = _imported_sources(function.__code__, known.get("__package__") or "", {})
+    return [{name: known[name] for name in names if name in known}, sources]
 
 
 def _content(value: Any) -> Any:
@@ -133,7 +148,11 @@ def _content(value: Any) -> Any:
 
 def code_id(value: Any) -> str:
     """A hash of a function, or of anything that holds functions, which is the same in every process."""
+    import numpy as np
     from joblib.hashing import NumpyHasher
+
+    # `random.choice` and its like are methods of generators that every process seeds afresh.
+    shared = [getattr(method, "__self__", method) for method in (random.random, np.random.rand)]
 
     class Hasher(NumpyHasher):
         def reducer_override(self, value: Any) -> Any:
@@ -141,6 +160,10 @@ def code_id(value: Any) -> str:
             return NotImplemented if content is None else (list, (), {"content": content})
 
         def save(self, value: Any) -> None:
+            if isinstance(value, frozenset):  # its order differs from process to process
+                value = sorted(map(code_id, value))
+            if callable(value) and any(getattr(value, "__self__", None) is each for each in shared):
+                value = value.__qualname__
             try:
                 super().save(value)
             except (TypeError, ValueError, PicklingError):  # a lock, an open file and the like count by their type

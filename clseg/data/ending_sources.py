@@ -100,7 +100,17 @@ def _tabbed_rows(lines: Mapping[str, str], lookup: Lookup) -> list[Row]:
     mostly = 2 * len(tabbed) > len(cells) > 1 and not lookup.by_context(lines[tabbed[0]])
     if not mostly and not any(lookup.by_id(cells[where][0]) for where in tabbed):
         return []
+    for where, (_, rest) in cells.items():
+        *between, _ = rest.split("\t")
+        if between and not lookup.by_context(" ".join(between)):
+            raise InputError(f"{where}: there is more than an id and an ending; give the file a header that names them")
     return [Row(where, {"id": key, "ending": rest}) for where, (key, rest) in cells.items()]
+
+
+def _is_prose(lines: Iterable[str]) -> bool:
+    """Whether there are lines, and each has more than one word."""
+    lengths = [len(line.split()) for line in lines if line.strip()]
+    return min(lengths, default=0) > 1
 
 
 def _file_rows(path: Path, lookup: Lookup) -> list[Row]:
@@ -120,6 +130,8 @@ def _file_rows(path: Path, lookup: Lookup) -> list[Row]:
             del lines[0]
         elif find_delimiter(first, _is_header):
             return read_table(path, _is_header, "ending", every_cell=True)
+        elif re.fullmatch(r"[a-z]\w*|\w+_\w+", first) and _is_prose(line for _, line in lines[1:]):
+            raise InputError(f"{path}, line 1: '{first}' looks like a header; if it is one, change it to ending")
     if len(lines) > expected and not lines[-1][1].strip():
         lines.pop()
     placed = {f"{path}, line {number}": line for number, line in lines}

@@ -23,7 +23,7 @@ from clseg.data.tables import (
     plain_number,
 )
 
-# %% ../../nbs/6_appendix/08_join.ipynb #53242d9c
+# %% ../../nbs/6_appendix/08_join.ipynb #3b047440
 _ID = rf"{USUAL['id']}|(story|example|sample|item|doc|u|q)?(id|key)"
 
 
@@ -36,16 +36,23 @@ def _id_columns(rows: Sequence[Row], cells: Mapping[str, list[str]], lookup: Loo
     matching = [name for name in cells if name in by_content or (name in named and any(known[name]))]
     if matching or by_context:
         return matching
-    counting = [[str(number + start) for number in range(len(rows))] for start in (0, 1)]
-    if INDEX in cells and cells[INDEX] not in counting:
+    numbers = {name: [int(plain_number(text)) for text in cells[name]] for name in numeric}
+    if INDEX in cells and not (INDEX in numbers and numbers[INDEX] == sorted(set(numbers[INDEX]))):
+        if INDEX in numbers and not named and len(rows) != len(lookup.stories):
+            raise InputError(f"{rows[0].where}: the index could hold ids or row numbers; if ids, name it id")
         named.append(INDEX)
     if named:
         return named[:1]
-    for name in numeric:
-        if all(known[name]) and len(set(cells[name])) == len(rows):
-            for place, row in enumerate(rows):
-                if place not in known[name][place]:
-                    raise InputError(f"{row.where}: '{name}' could be the story's id; call it id, or remove it")
+    for name, values in numbers.items():
+        could_be_ids = all(known[name]) and len(set(values)) == len(rows)
+        in_order = all(place in found for place, found in enumerate(known[name]))
+        if could_be_ids and not in_order:
+            raise InputError(
+                f"{rows[0].where}: '{name or 'the index'}' could be the story's id; call it id, or remove it"
+            )
+        row_numbers = [list(range(start, start + len(rows))) for start in (0, 1)]
+        if not in_order and sorted(values) in row_numbers and values not in row_numbers:
+            raise InputError(f"{rows[0].where}: '{name}' looks like shuffled row numbers; sort by it, or give ids")
     return []
 
 
@@ -56,7 +63,44 @@ def _context_columns(cells: Mapping[str, list[str]], lookup: Lookup) -> list[str
     prose = [name for name in plainly if sum(len(text.split()) > 3 for text in different[name]) > 1]
     return [name for name in cells if name in prose or any(map(lookup.by_context, different[name]))]
 
-# %% ../../nbs/6_appendix/08_join.ipynb #d1dfb8e7
+# %% ../../nbs/6_appendix/08_join.ipynb #e12fbace
+def _after(prompt: str, text: str) -> str:
+    """The text that follows the prompt's letters and its closing marks."""
+    context = fingerprint(prompt)
+    length = fingerprint(text).index(context) + len(context)
+    cut = bisect_left(range(len(text)), length, key=lambda stop: len(fingerprint(text[:stop])))
+    marks = re.split(r"[^\W_]", prompt)[-1].replace(" ", "")
+    closing = "".join(rf"(\s*{re.escape(mark)})?" for mark in marks)
+    return re.sub(rf"^{closing}[.!?”’]*\s*", "", text[cut:])
+
+
+def _repeated(texts: Sequence[str], lookup: Lookup) -> list[set[int]]:
+    """For each text, the stories whose context it repeats before its ending."""
+    letters = [fingerprint(text) for text in texts]
+    found = [lookup.by_context(text) for text in texts]
+    if 2 * sum(map(bool, found)) > sum(map(bool, letters)):
+        pairs = zip(letters, found, strict=True)
+        if any(not own.endswith(lookup.contexts[place]) for own, places in pairs for place in places):
+            return found
+
+    def opens(context: str, text: str) -> bool:
+        return len(text) > len(context) >= LONG_CONTEXT and text.startswith(context)
+
+    pairs = zip(letters, found, strict=True)
+    return [{place for place in places if opens(lookup.contexts[place], own)} for own, places in pairs]
+
+
+def _endings(rows: Sequence[Row], prompts: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
+    """`ending_in` each row. If all start with a column of `prompts`, instructions and all, that is cut off."""
+    texts = [ending_in(row) for row in rows]
+    for column in prompts:
+        pairs = [(prompt, ending) for prompt, (_, ending) in zip(column, texts, strict=True)]
+        if all(prompt and fingerprint(ending).startswith(fingerprint(prompt)) for prompt, ending in pairs):
+            rests = [("", _after(prompt, ending)) for prompt, ending in pairs]
+            return rests if any(rest for _, rest in rests) else texts
+    return texts
+
+# %% ../../nbs/6_appendix/08_join.ipynb #8b5dede9
 class _Claim(NamedTuple):
     """An ending, and the places of the stories that its row allows. They are None if the row does not say."""
 
@@ -71,10 +115,15 @@ def _claims(rows: Sequence[Row], lookup: Lookup) -> list[_Claim]:
     contexts = _context_columns(cells, lookup) if lookup.openings else []
     ids = _id_columns(rows, cells, lookup, bool(contexts))
     golds = called("gold(ending)?|references?|target", cells)
-    texts = [ending_in(row) for row in rows]
-    repeats = [lookup.by_context(before or ending) for before, ending in texts]
-    if 2 * sum(map(bool, repeats)) <= sum(bool(ending) for _, ending in texts):  # a short one is then chance
-        repeats = [{place for place in found if len(lookup.contexts[place]) >= LONG_CONTEXT} for found in repeats]
+    texts = _endings(rows, [cells[name] for name in contexts])
+    repeats = _repeated([f"{before} {ending}".strip() for before, ending in texts], lookup)
+    if (
+        rows
+        and cells
+        and "text" in rows[0].values.keys() - cells.keys()
+        and {fingerprint(ending) for _, ending in texts} <= set(lookup.contexts)
+    ):
+        raise InputError(f"{rows[0].where}: 'text' holds the contexts; call the column of endings 'ending'")
     claims = []
     for number, row in enumerate(rows):
         clues = {}
@@ -95,23 +144,13 @@ def _claims(rows: Sequence[Row], lookup: Lookup) -> list[_Claim]:
         claims.append(_Claim(row.where, texts[number][1], places, keys[0] if keys else ""))
     return claims
 
-# %% ../../nbs/6_appendix/08_join.ipynb #6a93177c
-def _after(prompt: str, text: str) -> str:
-    """The text that follows the prompt's letters and its closing marks."""
-    context = fingerprint(prompt)
-    length = fingerprint(text).index(context) + len(context)
-    cut = bisect_left(range(len(text)), length, key=lambda stop: len(fingerprint(text[:stop])))
-    marks = re.split(r"[^\W_]", prompt)[-1].replace(" ", "")
-    closing = "".join(rf"(\s*{re.escape(mark)})?" for mark in marks)
-    return re.sub(rf"^{closing}[.!?”’]*\s*", "", text[cut:])
-
-
+# %% ../../nbs/6_appendix/08_join.ipynb #d4af4080
 def _without_contexts(pairs: Sequence[tuple[int, str]], lookup: Lookup) -> list[tuple[int, str]]:
-    repeating = [(place, text) for place, text in pairs if place in lookup.by_context(text)]
-    rests = {(place, text): _after(lookup.stories[place].prompt, text) for place, text in repeating}
-    if not any(rests.values()):
-        return list(pairs)
-    return [(place, rests.get((place, text), text)) for place, text in pairs]
+    repeats = _repeated([text for _, text in pairs], lookup)
+    return [
+        (place, _after(lookup.stories[place].prompt, text) if place in repeated else text)
+        for (place, text), repeated in zip(pairs, repeats, strict=True)
+    ]
 
 # %% ../../nbs/6_appendix/08_join.ipynb #cd6e2c64
 def _strays(claims: Sequence[_Claim], lookup: Lookup) -> list[_Claim]:

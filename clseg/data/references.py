@@ -87,9 +87,7 @@ def _matched(endings: Any, references: Any) -> tuple[list[str], list[list[str]]]
     both_series = _is_series(endings) and _is_series(references)
     if both_series and endings.index.equals(references.index):
         return _texts(endings, "endings"), _groups(references)
-    if both_series and (_has_key(endings) or not _has_key(references)):
-        return _by_key(endings, references)
-    if _has_key(endings) and _has_key(references):
+    if _has_key(endings) and (both_series or _has_key(references)):
         return _by_key(endings, references)
     if _has_key(endings) or _has_key(references):
         keyed, other = ("endings", "references") if _has_key(endings) else ("references", "endings")

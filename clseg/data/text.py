@@ -281,7 +281,7 @@ def _unmarked_rows(path: Path, lines: Lines) -> list[Row]:
     return _line_rows(path, lines)
 
 # %% ../../nbs/6_appendix/04_text.ipynb #4f09b50b
-_END_TOKEN = re.compile(r"(?i)<\|(?:end\w*|eo[st]\w*|sep)\|>|</s>|<eo[st]>|\[eo[st]\]")
+_END_TOKEN = re.compile(r"(?i)<\|(?:end\w*|eo[st]\w*)\|>|</s>|<eo[st]>|\[eo[st]\]")
 _SEPARATOR = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|[-=*_#~%—][-=*_#~%— ]*")
 
 
@@ -319,8 +319,10 @@ def text_rows(path: Path, lines: Lines) -> list[Row]:
     blocks = _marked_blocks(lines)
     if len(blocks) > 1:
         rows = _marked_rows(path, lines, [block for block in blocks if block])
-        if not any(_END_TOKEN.search(line) for _, line in lines):
-            notice(f"{path}: read as {len(rows)} stories, between its separator lines; delete any inside a story")
+        by_token_lines = any(_END_TOKEN.fullmatch(line.strip()) for _, line in lines)
+        each_line_closed = all(_END_TOKEN.search(line) for _, line in lines if line.strip())
+        if not (by_token_lines or each_line_closed):
+            notice(f"{path}: read as {len(rows)} stories, between its separators; delete any inside a story")
         return rows
     rows = _unmarked_rows(path, lines)
     if 1 < len(rows) <= _LONGEST_ESSAY and not any("\t" in line.strip() for _, line in lines):

@@ -81,6 +81,8 @@ class Round:
             return function(folder, [each for each in self.plan.result(before) if each.id in ours])
 
         facts = {"stories": content(self.stories), **facts}
+        if facts.get("code"):  # a plugin's filter or reward may read the stories' negatives too
+            facts["negatives"] = digest([story.negatives for story in self.stories])
         kind = details["role"].name.lower()
         return self.plan.stage(title, kind, compute, facts, {"before": before, **sources}, read=_read, **details)
 

@@ -72,7 +72,7 @@ class RunReward:
         """What the reward adds to a stage's key."""
         name = self.settings.judge_model
         if self.is_plugins:
-            return {"reward": name, "reward's code": self.catalogue.plugin_id}
+            return {"reward": name, "code": self.catalogue.plugin_id}
         return {"reward": reward_identity(name), "bf16": self.settings.bf16}
 
     def work(self, stories: Sequence[Story], each: int = 1) -> list[Work]:

@@ -108,7 +108,11 @@ def measured(plan: Plan, name: str, measure: str, stories: list[Story], written:
         return _checked(measure, result) if code else result
 
     kind = "measure" if code else function.__name__
-    facts = call.facts | {"measure": measure, "code": code} if code else call.facts
+    facts = call.facts
+    if code:
+        facts |= {"measure": measure, "code": code}
+    if code or (plan.reward.is_plugins and "fit_judge" in call.needs):  # a plugin may read the stories' negatives too
+        facts["negatives"] = digest([story.negatives for story in stories])
     stage = plan.stage(title, kind, compute, facts, call.sources, work=call.work, role=Role.MEASURE)
     if "fit_judge" in call.needs:
         plan.reward.waiting.append(Waiting(stage, stories[: plan.settings.max_judged or None], written))
