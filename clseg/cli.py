@@ -292,7 +292,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _call(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
-        notice("\nclseg: stopped. Finished work is kept, and the same command goes on from there.")
+        notice("\nclseg: stopped. Finished work is kept, and the same command resumes.")
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

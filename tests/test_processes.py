@@ -55,14 +55,14 @@ def test_a_run_broken_three_ways_ends_as_an_unbroken_one(quick, tmp_path):
         wait_until(lambda kernels=kernels: all(map(gone, kernels)), "the kernel to end")
         assert "Traceback" not in log.read_text()
         marker.unlink()
-    assert "going on after 2 of 2 shards" in log.read_text()  # the first half of the negatives was not written again
+    assert "resuming after 2 of 2 shards" in log.read_text()  # the first half of the negatives was not written again
     with pytest.raises(clseg.InputError, match="has not finished"):
         clseg.Run(out)
 
     assert start(quick, out, BREAK_AT="full disk").wait() == 1
-    assert "going on from step 2" in log.read_text() and "cannot write" in log.read_text().splitlines()[-1]
+    assert "resuming from step 2" in log.read_text() and "cannot write" in log.read_text().splitlines()[-1]
     assert start(quick, out).wait() == 0
-    assert "going on from step 4" in log.read_text()
+    assert "resuming from step 4" in log.read_text()
 
     Experiment("sample", tmp_path / "whole", **quick | {"cache_dir": tmp_path / "other"}).report()
     for name in "models/pausing/model.safetensors", "endings/pausing.jsonl", "negatives.jsonl", "losses.json":

@@ -277,7 +277,7 @@ def fit(
         if checkpoint and checkpoint.exists():
             migrate = partial(migrated_checkpoint, vars(config), about, run_id(), start)
             log, best = load_checkpoint(checkpoint, model, stepper.optimizer, run_id(), start, migrate)
-            notice(f"{name}: going on from step {len(log)}")
+            notice(f"{name}: resuming from step {len(log)}")
             track(log)
         pending = []
         saved_at = time.monotonic()

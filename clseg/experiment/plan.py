@@ -57,7 +57,7 @@ def write_in_shards(complete: Completer, folder: Path, name: str, stories: Seque
     mine = list(shards)[state.process_index :: state.num_processes]
     todo = [path for path in mine if not path.exists()]
     if len(todo) < len(mine) and state.is_main_process:
-        notice(f"{name}: going on after {len(mine) - len(todo)} of {len(mine)} shards")
+        notice(f"{name}: resuming after {len(mine) - len(todo)} of {len(mine)} shards")
     for path in progress(todo, name if state.is_main_process else "", "shards", len(mine) - len(todo)):
         write_json(path, complete(shards[path]), indent=None)
     state.wait_for_everyone()
