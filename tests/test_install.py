@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 
 import pytest
 from conftest import ROOT, flags
+from packaging.requirements import Requirement
 
 import clseg
 
@@ -42,3 +44,18 @@ def test_an_installed_clseg_runs(source, quick, tmp_path):
     run(home / "bin" / "clseg", "run", *flags(quick), "-p", "systems", "so", cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     assert len(clseg.Run(folder).endings("so")) == 12
+
+
+@pytest.mark.slow
+def test_the_lowest_allowed_model_libraries_work(tmp_path):
+    """PyTorch stays as it is, since another copy would take gigabytes."""
+    required = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    floors = {each.name: bound.version for each in required for bound in each.specifier if bound.operator == ">="}
+    install = [sys.executable, "-m", "pip", "install", "--target", tmp_path]
+    run(*install, *(f"{name}=={floors[name]}" for name in ("transformers", "huggingface_hub", "safetensors")))
+    run(*install, "--no-deps", *(f"{name}=={floors[name]}" for name in ("peft", "accelerate")))
+    lowest = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    version = run(sys.executable, "-c", "import peft; print(peft.__version__)", env=lowest)
+    assert version.startswith(floors["peft"])
+    tests = [f"tests/test_{name}.py" for name in ("adapters", "training", "architectures")]
+    run(sys.executable, "-m", "pytest", "-q", "-m", "not slow", *tests, cwd=ROOT, env=lowest)
