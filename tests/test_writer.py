@@ -23,7 +23,7 @@ from clseg.engine.matmul import Int8Layer
 from clseg.engine.packing import encode
 from clseg.engine.scoring import can_pack, log_likelihoods
 from clseg.method.generators import best_of_n
-from clseg.method.writer import load_writer, ranked_endings, teachers_stories, train_writer
+from clseg.method.writer import load_writer, teachers_stories, train_writer
 from clseg.reward.judge import Head, Judge, save_judge
 from clseg.settings import Decoding
 
@@ -326,9 +326,14 @@ def test_a_file_may_say_where_its_contexts_stop(table, sentences, tmp_path):
 def test_the_stored_writer_gives_its_recorded_candidates(monkeypatch):
     monkeypatch.chdir(ROOT / "tests" / "format1")
     recorded = json.loads((ROOT / "tests/format1/judge-and-writer.json").read_text())
-    found = ranked_endings(CAKE.prompt, 4, seed=0, judge="judge", writer="writer", int8=False)
-    assert {each.text: each.reward for each in found} == pytest.approx(recorded["candidates"], abs=0.05)
-    assert clseg.end(CAKE.prompt, writer="writer", judge="judge") == recorded["ending"]
+    story = replace(CAKE, id="typed")  # the id seeds the samples, and these were recorded under this one
+    (written,) = load_writer("writer")([story], 4, Decoding(temperature=0.8))
+    endings = [clean(text) for text in written]
+    fits = dict(zip(endings, clseg.judge([story] * 4, endings, "judge"), strict=True))
+    assert fits == pytest.approx(recorded["candidates"], abs=0.05)
+    assert max(fits, key=fits.get) == recorded["ending"]
+    # `end` seeds by the story's text, so it shares only the greedy candidate.
+    assert clseg.end(CAKE.prompt, 1, writer="writer") == next(iter(recorded["candidates"]))
 
 
 def test_the_shipped_adapter_is_small_and_pinned():
