@@ -53,8 +53,9 @@ def test_the_lowest_allowed_model_libraries_work(tmp_path):
     floors = {each.name: bound.version for each in required for bound in each.specifier if bound.operator == ">="}
     install = [sys.executable, "-m", "pip", "install", "--target", tmp_path]
     run(*install, *(f"{name}=={floors[name]}" for name in ("transformers", "huggingface_hub", "safetensors")))
-    run(*install, "--no-deps", *(f"{name}=={floors[name]}" for name in ("peft", "accelerate")))
+    run(*install, "--no-deps", *(f"{name}=={floors[name]}" for name in ("peft", "accelerate", "datasets")))
     lowest = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    lowest["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the newer copies register plugins that these lack
     version = run(sys.executable, "-c", "import peft; print(peft.__version__)", env=lowest)
     assert version.startswith(floors["peft"])
     tests = [f"tests/test_{name}.py" for name in ("adapters", "training", "architectures")]
