@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['InputError', 'Story', 'split_stories', 'read_stories', 'preference_rows', 'load_model', 'Scores', 'generate',
-           'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run', 'judge', 'compare',
-           'end']
+           'Negative', 'sample_negatives', 'scl_loss', 'train', 'System', 'score', 'Run', 'run', 'judge', 'diagnose',
+           'compare', 'end']
 
 # %% ../nbs/6_appendix/24_public.ipynb #ac037eff
 import warnings
@@ -35,6 +35,7 @@ _PUBLIC = {
     "Run": "report.runs",
     "run": "launch",
     "judge": "reward.rewards",
+    "diagnose": "reward.rewards",
     "compare": "comparing",
     "end": "method.writer",
 }
@@ -57,6 +58,7 @@ _all_ = [
     "Run",
     "run",
     "judge",
+    "diagnose",
     "compare",
     "end",
 ]

@@ -169,10 +169,12 @@ def check_format(version: Any, path: Path, current: int | str = FORMAT) -> None:
         raise InputError(f"{path}: has format {version}, but this clseg reads format {current}; upgrade clseg")
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    """Read a JSON object that carries a `format` number."""
+def read_versioned(path: Path, current: int = FORMAT) -> dict[str, Any]:
+    """Read a JSON object that carries a `format` number, from 1 to the `current` one."""
     value = read_json(path)
-    check_format(value.get("format") if isinstance(value, dict) else None, path)
+    version = value.get("format") if isinstance(value, dict) else None
+    if version not in range(1, current):
+        check_format(version, path, current)
     return value
 
 # %% ../nbs/6_appendix/01_basics.ipynb #358edbca

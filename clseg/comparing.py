@@ -8,23 +8,26 @@ __all__ = ['USED', 'Given', 'is_run', 'read_sources', 'default_baseline', 'compa
 # %% ../nbs/3_experiments/16_comparing.ipynb #27cdd475
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .basics import InputError, notice, unknown
 from .data.corpora import downloads
+from .data.ending_sources import Lookup, ending_rows
 from .data.join import endings_by_id
 from .data.language import warn_if_not_english
 from .data.readers import read_finished
 from .data.story import Story, fingerprint, shuffled
+from .data.tables import clean
 from .experiment.data import Data
 from .experiment.forecast import Clock, Cost
 from .experiment.measuring import copy_baseline, given_variant
 from .experiment.pipeline import Pipeline
 from .experiment.plan import Plan
 from .method.systems import COPIES, describe
+from .migrations import chosen_by
 from .notebook import holding, publish
 from .report.runs import GIVEN, Run, earlier_run
 from .settings import Settings
@@ -39,6 +42,7 @@ class Given:
     endings: dict[str, str]
     about: str
     in_run: str = ""  # which system of a run it was, if any
+    chosen_by: tuple[str, ...] = ()  # the rewards that trained it or chose its endings
 
 
 def is_run(path: Path) -> bool:
@@ -58,27 +62,38 @@ def _from_run(run: Run, stories: Sequence[Story]) -> list[Given]:
         if row["system"] in COPIES:
             continue
         about = run.metrics.get("about", {}).get(label) or describe(row["system"])
+        about = f"From the run {run.path}. {about}".strip()
+        rewards = tuple(filter(None, chosen_by(run.manifest["settings"], row).split(", ")))
         for name in row["runs"]:
             theirs = run.endings(name)
             ended = [replace(story, id=story.id if same_ids else "", ending=theirs[story.id]) for story in shared]
             endings = endings_by_id(stories, ended, str(run.path))
             shown = label if len(row["runs"]) == 1 else name
             origin = run.path.resolve().name
-            found.append(Given(shown, origin, endings, f"From the run {run.path}. {about}".strip(), row["system"]))
+            found.append(Given(shown, origin, endings, about, row["system"], rewards))
     return found
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #004c141d
+def _choosers(source: Any, stories: Sequence[Story]) -> tuple[str, ...]:
+    """The rewards that a source names in a column `chosen_by`."""
+    cells = {clean(row.values.get("chosenby")) for row in ending_rows(source, "endings", Lookup(stories))}
+    return tuple(sorted({label for cell in cells for label in cell.split(", ") if label}))
+
+
 def _from_source(name: str, source: Any, stories: Sequence[Story]) -> list[Given]:
     """The systems of one source. A `name` replaces a file's, and goes before those of a run's systems."""
     if not isinstance(source, str | os.PathLike | Run):
-        return [Given(name, "", endings_by_id(stories, source, name), "Endings given as a list.")]
+        listed = list(source) if isinstance(source, Iterator) else source
+        endings = endings_by_id(stories, listed, name)
+        return [Given(name, "", endings, "Endings given as a list.", chosen_by=_choosers(listed, stories))]
     path = source.path if isinstance(source, Run) else Path(source).expanduser()
     if path.is_dir():
         if not is_run(path):
             raise InputError(f"{path}: a source is a file of endings or a finished run folder, and this is neither")
         return [replace(each, name=f"{name}/{each.name}".removeprefix("/")) for each in _from_run(Run(path), stories)]
     endings = endings_by_id(stories, path)
-    return [Given(name or path.stem, path.resolve().parent.name, endings, f"From the file {path}.")]
+    origin = path.resolve().parent.name
+    return [Given(name or path.stem, origin, endings, f"From the file {path}.", chosen_by=_choosers(path, stories))]
 
 
 def read_sources(stories: Sequence[Story], sources: Any) -> list[Given]:
@@ -109,18 +124,19 @@ def default_baseline(given: Sequence[Given]) -> str:
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #7916effe
 def _pipeline(settings: Settings, stories: list[Story], given: Sequence[Given], baseline: str) -> Pipeline:
-    plan = Plan.of(settings, Data(settings, scored=stories, train=[], cloze_scored=[], crossed=[]))
+    data = Data(settings, scored=stories, train=[], cloze_scored=[], crossed=[])
+    plan = Plan.of(settings, data, chosen_by={label for each in given for label in each.chosen_by})
     with downloads(settings.download):
-        systems = [
-            given_variant(plan, each.name, GIVEN, [each.endings[story.id] for story in stories], each.about)
-            for each in given
-        ]
+        systems = []
+        for each in given:
+            variant = given_variant(plan, each.name, GIVEN, [each.endings[story.id] for story in stories], each.about)
+            systems.append(replace(variant, chosen_by=", ".join(each.chosen_by)))
         systems += [copy_baseline(plan, name) for name in COPIES]
     return Pipeline(settings, plan, systems, baseline)
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #3fdadde5
 USED = ["columns", "max_test", "max_judged", "judge_model", "primary", "nli_model", "recipe", "case_ids", "plugin"]
-USED += ["bf16", "cache_dir", "download"]
+USED += ["second_judge", "bf16", "cache_dir", "download"]
 
 
 def compare(

@@ -206,12 +206,15 @@ class DecodingSettings(Writing):
     negative_decoding: str = _setting("greedy", "How the negatives are written.")
     recipe: str = _setting("standard", "The metric recipe of the significance tests.", choices=("standard", "openmeva"))
     judge_model: str = _setting(
-        "large", "What gives `fit`: large, small, a folder from `clseg judge-train`, a plugin's reward, or none."
+        "large", "The reward: large, small, second, a folder from `clseg judge-train`, a plugin's reward, or none."
+    )
+    second_judge: str = _setting(
+        "second", "What gives `fit` in its place where `judge_model` has trained a system or chosen its endings."
     )
     primary: str = _setting(
         "fit", "The one measure that the verdict leads with, and that is corrected apart from the rest."
     )
-    nli_model: str = _setting("cross-encoder/nli-deberta-v3-xsmall", "The judge of contradiction.")
+    nli_model: str = _setting("cross-encoder/nli-deberta-v3-xsmall", "The NLI model that flags contradictions.")
     case_ids: tuple[str, ...] = _setting((), "The ids of the case study's stories; the first three if empty.")
 
 # %% ../nbs/3_experiments/01_settings.ipynb #7a0499a0

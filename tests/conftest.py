@@ -77,8 +77,8 @@ def tiny_models(tmp_path_factory):
 
 def fit_judge(model, layers, folder):
     """A head on these layers of a model, fitted to SYNTHETIC labels."""
-    from clseg.reward.fitting import new_card, train_judge
     from clseg.reward.ratings import Rated
+    from clseg.reward.training import new_card, train_judge
 
     stories = clseg.read_stories(SAMPLE / "roc_train.csv")
     rated = [Rated(s, text, label) for s in stories for text, label in ((s.ending, 2), (s.context[0], 0))]
@@ -89,6 +89,23 @@ def fit_judge(model, layers, folder):
 @pytest.fixture(scope="session")
 def tiny_judge(tiny_models, tmp_path_factory):
     return fit_judge(tiny_models / "gpt2", (1, 2), tmp_path_factory.mktemp("judge"))
+
+
+# SYNTHETIC: each fault has a sign that a tiny model can see.
+SIGNS = {"order": "1 1 1", "causal": "? ? ?", "sentiment": "; ; ;"}
+
+
+@pytest.fixture(scope="session")
+def fault_judge(tiny_models, stories, tmp_path_factory):
+    """A judge that names faults."""
+    from clseg.reward.ratings import Rated
+    from clseg.reward.training import new_card, train_judge
+
+    rated = [Rated(story, story.ending, 2) for story in stories]
+    rated += [Rated(story, f"So {sign}", 0, faults=(fault,)) for story in stories for fault, sign in SIGNS.items()]
+    folder = tmp_path_factory.mktemp("faults")
+    train_judge(rated, new_card(str(tiny_models / "gpt2"), [1]), folder / "faults", folder / "cache")
+    return folder / "faults"
 
 
 @pytest.fixture(scope="session")
@@ -114,7 +131,8 @@ def tiny_settings(models, cache):
     names = {"model": "gpt2", "sentiment_model": "sentiment", "nli_model": "nli"}
     names |= {"verifier_model": "verifier", "embedding_model": "sentiment"}
     paths = {setting: str(models / name) for setting, name in names.items()}
-    return paths | {"cache_dir": str(cache), "max_new_tokens": 6, "helper_epochs": 1, "lr": 1e-3, "judge_model": "none"}
+    no_judge = {"judge_model": "none", "second_judge": "none"}
+    return paths | no_judge | {"cache_dir": str(cache), "max_new_tokens": 6, "helper_epochs": 1, "lr": 1e-3}
 
 
 @pytest.fixture

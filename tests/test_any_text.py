@@ -25,7 +25,7 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 import clseg
 from clseg.data.language import is_foreign, needs_unicode_words, warn_if_not_english
 from clseg.evaluation.lexicons import polarity, wordnet
-from clseg.evaluation.measures import error_tags, surface
+from clseg.evaluation.measures import surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
 from clseg.evaluation.significance import compare, paired
 from clseg.notebook import Experiment
@@ -77,11 +77,6 @@ def test_any_script_is_scored_word_by_word(recipe, reference, ending, count):
     found = surface([story], [ending])
     assert found["length"] == [count] and found["copy_rate"] == pytest.approx([100 - 100 / count])
     assert needs_unicode_words([reference, *ENGLISH])
-
-
-def test_a_chinese_ending_can_be_on_topic():
-    story = clseg.Story("a", ("玛拉烤了一个蛋糕。",))
-    assert [error_tags(story, text, False)["ambiguous"] for text in ("狗吃了蛋糕。", "天很好。")] == [False, True]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

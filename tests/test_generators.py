@@ -11,7 +11,7 @@ import clseg
 from clseg.data.story import CAKE
 from clseg.engine.decoding import RULES, write_endings
 from clseg.method.generators import ModelGenerator, best_first, best_of_n, copies, rewarded, sample
-from clseg.reward.rewards import REWARDS, load_reward, reward_columns, reward_identity
+from clseg.reward.rewards import REWARDS, diagnose_with, load_reward, reward_identity
 from clseg.settings import Decoding
 
 
@@ -42,8 +42,8 @@ def test_a_rewards_results_are_checked(returned, message):
 
 def test_a_new_reward_is_one_function_and_one_row(tiny, tiny_judge, monkeypatch):
     monkeypatch.setitem(REWARDS, "length", length)
-    assert reward_columns(load_reward("length"), [CAKE], ["Oh."]) == {"fit": [3]}
-    assert list(reward_columns(load_reward(tiny_judge), [CAKE], ["Oh."])) == ["fit", "fit_good", "fit_wrong"]
+    assert diagnose_with(load_reward("length"), [CAKE], ["Oh."])[0].scores() == {"fit": 3}
+    assert list(diagnose_with(load_reward(tiny_judge), [CAKE], ["Oh."])[0].scores()) == ["fit", "good", "wrong"]
     assert len({reward_identity(name) for name in ("length", "small", "large", tiny_judge)}) == 4
     named, given = (clseg.generate(*tiny, [CAKE], best_of=4, reward=r, max_new_tokens=6) for r in ("length", length))
     assert named == given

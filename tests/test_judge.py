@@ -1,4 +1,4 @@
-"""The judge: its two shipped heads, fitting one's own, and its place in a run."""
+"""The judge: its shipped heads, training one's own, and its place in a run."""
 
 import json
 import os
@@ -24,9 +24,9 @@ from clseg.experiment.presets import load_settings
 from clseg.notebook import Experiment
 from clseg.report.runs import cautions
 from clseg.report.study import make_study
-from clseg.reward.fitting import new_card
-from clseg.reward.judge import SIZES, Judge, load_head, read_card
+from clseg.reward.judge import FAULTS, SHIPPED, Judge, load_head, read_card
 from clseg.reward.ratings import PEOPLE, read_labels, read_rated
+from clseg.reward.training import new_card
 
 QUIZ = read_cloze(SAMPLE / "sct_1.0_test.csv") + read_cloze(SAMPLE / "sct_1.0_val.csv")
 
@@ -46,12 +46,12 @@ def test_the_small_judge_puts_gold_endings_above_traps():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", SHIPPED)
 def test_a_shipped_head_fits_its_pinned_model(size):
     card = read_card(size)
     config = json.loads((card.files(weights=False) / "config.json").read_text())
     assert len(card.revision) == 40 and max(card.layers) < config["num_hidden_layers"]
-    assert load_head(size).shape == (len(card.layers), config["hidden_size"])
+    assert load_head(size).faults == FAULTS and load_head(size).shape == (len(card.layers), config["hidden_size"])
 
 
 def test_a_score_does_not_depend_on_what_else_is_judged(tiny_judge, stories):
@@ -149,14 +149,14 @@ def test_a_damaged_judge_or_a_changed_model_is_refused(tiny_judge, tiny_models, 
     assert Judge.load(folder)
     for path, text, message in [
         (model / "notes.json", "{}", "has changed since"),
-        (card, '{"format": 2}', "has format 2"),
+        (card, '{"format": 3}', "has format 3"),
         (card, '{"format": 1}', "not the card of a judge"),
         (folder / "head.safetensors", "cut", "head.safetensors: damaged"),
     ]:
         path.write_text(text)
         with pytest.raises(clseg.InputError, match=message):
             Judge.load(folder)
-    with pytest.raises(clseg.InputError, match="choose large or small"):
+    with pytest.raises(clseg.InputError, match="choose large, small, second"):
         Judge.load("medium")
 
 
@@ -196,6 +196,35 @@ def test_ratings_of_0_and_1_need_their_scale_and_states_go_to_the_one_cache(
     assert len(list(tmp_path.glob(".cache/clseg/states/*/*.safetensors"))) == len(stories)
 
 
+def test_a_head_is_fitted_to_preferences(tiny_judge, stories, tmp_path, capsys):
+    """The preferences are SYNTHETIC: exclamations over statements, and those over questions."""
+    rows = [
+        {"prompt": s.prompt, "chosen": s.ending[:-1] + better, "rejected": s.ending[:-1] + worse}
+        for s in stories
+        for better, worse in ("!.", ".?")
+    ]
+    (tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert training(tmp_path, tiny_judge, "--preferences", tmp_path / "mine.jsonl") == 0
+    found = json.loads(capsys.readouterr().out)["val"]
+    assert found["pair_accuracy"] > 0.9 and found["spearman"] is None
+    loud, plain, unsure = clseg.judge([CAKE] * 3, [f"We went home{mark}" for mark in "!.?"], tmp_path / "judge")
+    assert loud > plain > unsure and loud > 50 > unsure
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("prompt,chosen,rejected\nIt rained.,We left.,We left.", "line 2: the chosen ending is also the rejected one"),
+        ("prompt,chosen,rejected\nIt rained.,We left.,We ran.\nIt shone.,We sat.,", "line 3: a preference needs"),
+        ("prompt,chosen\nIt rained.,We left.", "line 2: a preference needs"),
+    ],
+)
+def test_bad_preferences_are_named(tiny_judge, tmp_path, capsys, text, message):
+    (tmp_path / "mine.csv").write_text(text)
+    assert training(tmp_path, tiny_judge, "--preferences", tmp_path / "mine.csv") == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_head_is_fitted_to_a_studys_sheets(tiny_judge, stories, tmp_path):
     endings = {"a": {s.id: "Hooray!" for s in stories}, "b": {s.id: "Alas." for s in stories}}
     key, sheet = make_study(stories, endings, tmp_path / "study", 40, raters=1), tmp_path / "study/raters/rater1.csv"
@@ -230,7 +259,13 @@ def test_a_scale_may_run_downwards_and_have_decimal_commas(tmp_path):
 def test_the_labels_are_for_training_stories_and_hold_no_corpus_text(corpora):
     train = clseg.read_stories(corpora / "roc_train.csv")
     rated, stories = read_labels(train), {}
-    assert len(rated) >= 10_000 and {each.rating for each in rated} == {0, 1, 2}
+    second = [each for each in read_labels(train, second=True) if each.part != "test"]
+    assert second and not {each.story.prompt for each in second} & {each.story.prompt for each in rated}
+    rated += second
+    assert len(rated) >= 25_000 and {each.rating for each in rated} == {0, 1, 2}
+    assert all(each.rating == 0 and {*each.faults} <= {*FAULTS} for each in rated if each.faults)
+    fresh = (ROOT / "data/labels/story_blind.txt").read_text().splitlines()
+    assert not {*map(fingerprint, fresh)} & {fingerprint(each.ending) for each in rated if each.part != "test"}
     assert all(stories.setdefault(each.story, each.part) == each.part for each in rated)
     assert {each.part for each in rated if "smollm2-135m-tuned" in each.writers} == {"test"}
     assert all(each.ending == each.story.ending for each in rated if "gold" in each.writers)

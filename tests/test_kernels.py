@@ -128,4 +128,4 @@ def test_other_processors_keep_float32(monkeypatch):
 def test_a_run_in_float32_reuses_no_models_work_from_bfloat16(quick):
     keys = [Pipeline(load_settings("sample", **quick, systems="pt", bf16=bf16)).stages for bf16 in (True, False)]
     shared = {keys[0][key].name for key in keys[0].keys() & keys[1].keys()}
-    assert "overlap copy_last" in shared and not {"cloze pt", "endings pt", "judgements copy_last"} & shared
+    assert "overlap copy_last" in shared and not {"cloze pt", "endings pt", "text_metrics copy_last"} & shared

@@ -91,7 +91,9 @@ def test_the_verdict_knows_which_way_is_better():
     control = np.tile([0.0, 100.0], 100)
     scores = {"control": control, "same": control, "more": np.full(200, 100.0)}
     differences = compare({name: {"cloze": values, "contradiction": values} for name, values in scores.items()})
-    assert verdict("same", differences) == "Consistency: no detectable difference."  # and nothing of what is unmeasured
+    assert (
+        verdict("same", differences) == "Consistency: no significant difference."
+    )  # and nothing of what is unmeasured
     assert "better Story Cloze accuracy (+50" in verdict("more", differences)
     assert "worse contradiction rate" in verdict("more", differences)
 

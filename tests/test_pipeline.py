@@ -24,8 +24,8 @@ GCL = {"negatives gcl", "train gcl"}
 FILTER = {"filter Story Cloze", "train reverser"} | RS
 BASE = {"train base", "train control"} | SCL | SO | CR
 TRAINED = BASE | RS | {"train counterfactual", "train reverser"}
-MEASURES = {"endings", "overlap", "judgements", "cloze", "gold_likelihood", "fit", "crossed"}
-WRITTEN = {"endings", "overlap", "judgements", "fit"}
+MEASURES = {"endings", "overlap", "text_metrics", "cloze", "gold_likelihood", "fit", "crossed"}
+WRITTEN = {"endings", "overlap", "text_metrics", "fit"}
 COPY = object()  # stands for the same model with one more file, so with another revision
 OTHER_JUDGE = object()
 
@@ -38,7 +38,7 @@ EFFECTS = {
     "eval_split": ("val", set(), MEASURES - {"cloze", "crossed"}),
     "max_train": (40, BASE | RS | GCL, set()),
     "max_test": (5, set(), MEASURES - {"cloze", "crossed"}),
-    "max_judged": (5, set(), {"judgements", "gold_likelihood", "fit"}),
+    "max_judged": (5, set(), {"text_metrics", "gold_likelihood", "fit"}),
     "max_pairs": (5, {"train counterfactual"} | CR, set()),
     "max_cloze": (5, FILTER, {"cloze", "crossed"}),
     "max_val": (2, set(), set()),
@@ -83,8 +83,9 @@ EFFECTS = {
     "top_p": (0.5, set(), set()),
     "temperature": (0.5, set(), set()),
     "recipe": ("openmeva", set(), set()),
-    "nli_model": (COPY, set(), {"judgements"}),
+    "nli_model": (COPY, set(), {"text_metrics"}),
     "judge_model": (OTHER_JUDGE, set(), {"fit"}),
+    "second_judge": ("small", set(), set()),
     "primary": ("cloze", set(), set()),
     "case_ids": ("sample-60", set(), set()),
 } | {s.name: ({bool: True, str: "other"}.get(s.type, 7), set(), set()) for s in fields(MachineSettings)}
@@ -133,7 +134,7 @@ def test_a_rules_own_settings_count_when_it_is_used(quick, rule, name):
     "file, old, method, measures",
     [
         ("roc_train.csv", "cupcakes", BASE | RS | GCL, set()),
-        ("roc_test.csv", "spring concert", set(), {"overlap", "judgements", "gold_likelihood"}),
+        ("roc_test.csv", "spring concert", set(), {"overlap", "text_metrics", "gold_likelihood"}),
         ("roc_val.csv", "second try", set(), set()),
         ("timetravel_train.jsonl", "straight", {"train counterfactual"} | CR, set()),
         ("sct_1.0_val.csv", "delighted", FILTER, set()),

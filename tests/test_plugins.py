@@ -99,16 +99,18 @@ def test_a_plugins_own_constants_are_not_tables(quick, tmp_path):
     assert "shout" in planned(quick, tmp_path, source).plan.catalogue.negatives
 
 
-def test_a_plugins_reward_chooses_the_training_data_and_gives_fit(quick, tmp_path):
+def test_a_plugins_reward_chooses_the_training_data_and_gives_no_verdict(quick, tmp_path):
     (tmp_path / "plugin.py").write_text("REWARDS = {'long': lambda stories, endings: [len(e) for e in endings]}")
     quick |= {"plugin": tmp_path / "plugin.py", "judge_model": "long", "systems": "hard", "max_train": 8}
     quick |= {"hard_negatives": "sampled", "candidates": 4, "fit_below": 100}
     Experiment("sample", tmp_path / "run", **quick).report()
     run = clseg.Run(tmp_path / "run")
-    assert run.systems.fit["hard"] == pytest.approx(run.endings()["hard"].str.len().mean())
+    assert "fit" not in run.systems and run.metrics["primary"] == ""
+    assert run.systems.training_reward["hard"] == pytest.approx(run.endings()["hard"].str.len().mean())
     negatives = read_rows(run.path / "negatives.jsonl")
     assert len(negatives) == 8 and all(row["reward"] == len(row["text"]) for row in negatives)
-    assert "out of reach" not in (run.path / "report.html").read_text()
+    assert {row["judge"] for row in negatives} == {run.metrics["judges"]["training_reward"]}
+    assert "Name a second_judge" in (run.path / "report.html").read_text()
 
 
 def test_sample_negatives_uses_a_kinds_settings_and_refuses_other_arguments(stories, quick):

@@ -12,7 +12,7 @@ from clseg.engine.scoring import score_endings
 from clseg.method.extras import too_long_or_short
 from clseg.method.negatives import Candidate
 from clseg.method.objectives import OBJECTIVES
-from clseg.method.preferences import best_samples, fitting, merge_positives, preference_example, read_teacher
+from clseg.method.preferences import below_threshold, best_samples, merge_positives, preference_example, read_teacher
 from clseg.method.training import TokenizedExample, preference_loss
 
 
@@ -73,8 +73,8 @@ def test_one_threshold_divides_the_samples():
     assert best == {"cake": ["This was the very best one."]}
     assert merge_positives([CAKE], [best_samples(judged, 95)]) == {"cake": [CAKE.ending]}
     assert merge_positives([CAKE], [{"cake": [CAKE.ending]}, {"cake": [CAKE.ending, "So."]}])["cake"][1:] == ["So."]
-    assert [each.text for each in fitting(judged, 60)] == ["It was all wrong here.", "Weak."]
-    assert [each.text for each in too_long_or_short(fitting(judged, 60), best, 1)] == ["It was all wrong here."]
+    assert [each.text for each in below_threshold(judged, 60)] == ["It was all wrong here.", "Weak."]
+    assert [each.text for each in too_long_or_short(below_threshold(judged, 60), best, 1)] == ["It was all wrong here."]
 
 
 def test_a_positive_is_never_pushed_down():

@@ -37,6 +37,7 @@ PUBLIC = {
     "Run": "path",
     "run": "preset out changes",
     "judge": "stories endings model",
+    "diagnose": "stories endings model",
     "compare": "stories endings baseline out changes",
     "end": "text best_of seed judge writer int8",
 }

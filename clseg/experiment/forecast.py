@@ -35,6 +35,7 @@ from .store import Stage, Work
 from ..method.preferences import preference_examples
 from ..method.scl import unlikelihood
 from ..method.training import TokenizedExample, preference_loss, tokenize_examples
+from ..reward.judge import Card
 from ..settings import Decoding, Training
 
 # %% ../../nbs/3_experiments/13_forecast.ipynb #4f58a8bb
@@ -252,10 +253,11 @@ class Forecast:
         return Cost(seconds, memory=self.resident + 4 * (1.5 * shape.weights + numbers + 16 * held * shape.width))
 
     @cached_property
-    def _judge(self) -> tuple[float, float]:
-        """The seconds that the judge takes for a token, and its bytes."""
-        card = self.plan.reward.card
-        assert card
+    def _judges(self) -> dict[str, tuple[float, float]]:
+        return {each.card.model: self._judge(each.card) for each in self.plan.rewards.values() if each.card}
+
+    def _judge(self, card: Card) -> tuple[float, float]:
+        """The seconds that a judge takes for a token, and its bytes."""
         config = load_config(pinned(card.model, card.revision, weights=False))
         shape = Shape.of(_skeleton(config, writes=True))
         body = shape.body * max(card.layers) / shape.layers
@@ -263,7 +265,7 @@ class Forecast:
         return 2 * body * rate["score"], 4 * 1.5 * (body + shape.head)
 
     def _judging(self, work: Work) -> Cost:
-        seconds, size = self._judge
+        seconds, size = self._judges[str(work.model)]
         tokens = Tokens.of(self.tokenizer, work)
         return Cost(seconds * len(work.stories) * (tokens.context + tokens.endings), memory=self.resident + size)
 

@@ -24,7 +24,7 @@ from ..evaluation import overlap
 from ..evaluation.measures import PerStory
 from .flow import trained
 from .helpers import Call, Need, Offers, base, given, setting_offers
-from .judging import Waiting
+from .judging import RunReward, Waiting
 from .plan import Plan, Source, content
 from .store import Role, Stage, Work
 from ..method.systems import COPIES, HARD, READY, SystemConfig, describe
@@ -58,10 +58,10 @@ def _offers(plan: Plan, title: str, stories: list[Story], written: Endings, mode
     def scored(value: list[Story], passes: float, **facts: Any) -> Need:
         return Need(lambda folder: value, facts, work=[Work("score", model, value, passes)] if model else [])
 
-    def fit_judge() -> Need:
-        shared = any(other.stories == judged for other in plan.reward.waiting)  # then the contexts are paid for
-        work = plan.reward.work([replace(story, context=()) for story in judged] if shared else judged)
-        return Need(lambda folder: partial(plan.reward.opinions, folder), plan.reward.facts, work=work)
+    def judging(reward: RunReward) -> Need:
+        shared = any(other.stories == judged for other in reward.waiting)  # then the contexts are paid for
+        work = reward.work([replace(story, context=()) for story in judged] if shared else judged)
+        return Need(lambda folder: partial(reward.diagnose, folder), reward.facts, work=work)
 
     def references() -> Need:
         return given(golds, references=digest(golds), signatures=list(map(overlap.signature, overlap.RECIPES)))
@@ -74,7 +74,8 @@ def _offers(plan: Plan, title: str, stories: list[Story], written: Endings, mode
         "judged": lambda: given(len(judged), judged=len(judged)),
         "cloze_stories": lambda: scored(plan.data.cloze_scored, 1.4, cloze=digest(plan.data.cloze_scored)),
         "crossed_pairs": lambda: scored(plan.data.crossed, 1, crossed=digest(plan.data.crossed)),
-        "fit_judge": fit_judge,
+        "fit_judge": partial(judging, plan.evaluator),
+        "training_judge": partial(judging, plan.reward),
         "model": lambda: Need(lambda folder: plan.load(model)[0], sources={"model": model}),
         "tokenizer": lambda: Need(lambda folder: plan.tokenizer(model), sources={"model": model}),
         "judge": lambda: Need(lambda folder: load_classifier(nli), {}, {"judge": nli}, [Work("read", nli, judged)]),
@@ -111,11 +112,13 @@ def measured(plan: Plan, name: str, measure: str, stories: list[Story], written:
     facts = call.facts
     if code:
         facts |= {"measure": measure, "code": code}
-    if code or (plan.reward.is_plugins and "fit_judge" in call.needs):  # a plugin may read the stories' negatives too
+    offered = {"fit_judge": plan.evaluator, "training_judge": plan.reward}
+    rewards = [reward for parameter, reward in offered.items() if parameter in call.needs]
+    if code or any(reward.is_plugins for reward in rewards):  # a plugin may read the stories' negatives too
         facts["negatives"] = digest([story.negatives for story in stories])
     stage = plan.stage(title, kind, compute, facts, call.sources, work=call.work, role=Role.MEASURE)
-    if "fit_judge" in call.needs:
-        plan.reward.waiting.append(Waiting(stage, stories[: plan.settings.max_judged or None], written))
+    for reward in rewards:
+        reward.waiting.append(Waiting(stage, stories[: plan.settings.max_judged or None], written))
     return stage
 
 # %% ../../nbs/3_experiments/11_measuring.ipynb #8a378d9d
@@ -132,6 +135,7 @@ class Variant:
     measures: dict[Callable[..., Any], Stage]  # by the function that each runs
     about: str = ""  # what it is, for a reader of the report
     decoding: Mapping[str, Any] = field(default_factory=dict)
+    chosen_by: str = ""  # the label of the reward that trained it or chose its endings
 
 
 def all_measures(
@@ -140,7 +144,8 @@ def all_measures(
     """A stage for each function of the table. Those that ask for what this run or this system lacks are left out."""
     found: dict[Callable[..., Any], Stage] = {}
     at_hand = {
-        "fit_judge": plan.reward.is_available,
+        "fit_judge": "fit" in plan.rewards,
+        "training_judge": "training_reward" in plan.rewards,
         "model": model,
         "tokenizer": model,
         "crossed_pairs": model and plan.data.crossed,
@@ -188,7 +193,9 @@ def _variants_of(plan: Plan, system: str, config: SystemConfig | None) -> Iterat
         decoding = plan.decoding(settings.decoding, derive_seed(seed, "endings"))
         written = endings(plan, name, model, stories, decoding)
         measures = all_measures(plan, name, stories, written, model)
-        yield Variant(name, label, system, alpha, model, written, measures, describe(system, config, alpha), decoding)
+        about = describe(system, config, alpha)
+        chosen_by = plan.reward.label if config and config.fit_below else ""
+        yield Variant(name, label, system, alpha, model, written, measures, about, decoding, chosen_by)
 
 
 def variants(plan: Plan) -> list[Variant]:

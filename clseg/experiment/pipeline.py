@@ -74,6 +74,8 @@ def check_report(plan: Plan, measures: Collection[Callable[..., Any]]) -> None:
             raise InputError(f"case_ids: '{case}' is not among the scored stories, such as {ids[0]}")
     if primary not in table:
         raise unknown("primary measure", primary, table)
+    if primary == "training_reward":
+        raise InputError("primary: the reward that trained a system cannot give its verdict")
     if primary != "fit" and table[primary].function not in measures:
         raise InputError(f"primary: {primary} is not measured here, for lack of a model or of its data")
 
@@ -148,7 +150,8 @@ class Pipeline:
             compared = self.data.train[: settings.max_compared or None]
             self.base_endings = endings(plan, "of base", base(plan), compared, decoding)
 
-        self.measures: list[Stage] = [each.endings for each in plan.reward.waiting]  # first, to be judged together
+        # The endings come first, so that they are judged together.
+        self.measures: list[Stage] = [each.endings for each in plan.evaluator.waiting + plan.reward.waiting]
         self.measures += [stage for each in systems for stage in (each.endings, *each.measures.values())]
         self.measures += [stage for stages in self.known_endings.values() for stage in stages]
         first = [*self.helpers, *self.negatives.values(), *filter(None, [self.base_endings])]
@@ -167,14 +170,18 @@ class Pipeline:
         """Refuse a model that these stages need and that is not whole. One on the hub is downloaded."""
         with downloads(self.settings.download):
             check_weights(self.settings, self.plan.revisions, stages)
-            if any(waiting.stage.key in {stage.key for stage in stages} for waiting in self.plan.reward.waiting):
-                story = self.data.scored[0]
-                self.plan.reward.load()([story], [story.ending])
+            keys = {stage.key for stage in stages}
+            for reward in self.plan.rewards.values():
+                if any(waiting.stage.key in keys for waiting in reward.waiting):
+                    story = self.data.scored[0]
+                    reward.load()([story], [story.ending])
 
     @property
     def identity(self) -> str:
         """Equal for two runs exactly when they would report the same thing."""
-        named = [(v.name, [stage.key for stage in (v.endings, *v.measures.values())]) for v in self.variants]
+        named = [
+            (v.name, v.chosen_by, [stage.key for stage in (v.endings, *v.measures.values())]) for v in self.variants
+        ]
         shown = self.settings.recipe, self.settings.case_ids, self.settings.primary, self.baseline
         return digest(named, sorted(self.stages), *shown)[:20]
 
@@ -250,8 +257,8 @@ def fetch_all(settings: Settings) -> list[str]:
         raise InputError("clseg fetch needs the network, but HF_HUB_OFFLINE is set")
     if settings.stories:
         read_split(settings.stories, settings.columns)
-    is_judge = settings.judge_model not in {"none", *load_catalogue(settings.plugin).rewards}
-    cards = [read_card(settings.judge_model)] if is_judge else []
+    names = [settings.judge_model, *([settings.second_judge] if settings.fit_below else [])]
+    cards = [read_card(name) for name in names if name not in {"none", *load_catalogue(settings.plugin).rewards}]
     for card in cards:
         pinned(card.model, card.revision)
     pipeline = Pipeline(replace(settings, download=True))

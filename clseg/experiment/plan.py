@@ -8,7 +8,7 @@ __all__ = ['Source', 'content', 'shard_size', 'write_in_shards', 'noting_warning
 # %% ../../nbs/3_experiments/06_plan.ipynb #bc4aaef4
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
@@ -23,11 +23,12 @@ from ..engine.loading import content_id, load_tokenizer
 from ..engine.models import Model, load_model, processes
 from ..engine.tokens import Tokenizer, as_chat
 from .data import Data
-from .judging import RunReward
+from .judging import RunReward, evaluator_for
 from .plugins import Catalogue, load_catalogue
 from .store import Stage, Store, T
 from ..method.counterfactual import Completer
 from ..method.generators import ModelGenerator
+from ..method.systems import HARD
 from ..settings import Decoding, DecodingMachine, Settings, Writing
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #6fa766a2
@@ -94,14 +95,30 @@ class Plan:
     store: Store
     catalogue: Catalogue
     reward: RunReward
+    evaluator: RunReward  # gives `fit`; it is the reward itself, unless that has trained or chosen for a system
     revisions: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, settings: Settings, data: Data | None = None, catalogue: Catalogue | None = None) -> "Plan":
-        """The plan that these settings give."""
+    def of(
+        cls,
+        settings: Settings,
+        data: Data | None = None,
+        catalogue: Catalogue | None = None,
+        chosen_by: Collection[str] = (),
+    ) -> "Plan":
+        """The plan that these settings give. `chosen_by` names the rewards that chose any endings from elsewhere."""
         store = Store(settings.cache_dir)
         catalogue = catalogue or load_catalogue(settings.plugin)
-        return cls(settings, data or Data(settings), store, catalogue, RunReward(settings, store, catalogue))
+        reward = RunReward(settings.judge_model, settings, store, catalogue)
+        if settings.fit_below and HARD in settings.systems and reward.is_available:
+            chosen_by = [reward.label]
+        return cls(settings, data or Data(settings), store, catalogue, reward, evaluator_for(reward, chosen_by))
+
+    @property
+    def rewards(self) -> dict[str, RunReward]:
+        """The rewards at hand, by the metric that each gives."""
+        found = {"fit": self.evaluator} | ({} if self.evaluator is self.reward else {"training_reward": self.reward})
+        return {metric: reward for metric, reward in found.items() if reward.is_available}
 
     def path(self, source: Source) -> str:
         """What to load the model from."""

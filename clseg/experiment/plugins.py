@@ -21,6 +21,7 @@ from ..hashing import code_id
 from ..method.objectives import OBJECTIVES, ObjectiveRow
 from ..method.preferences import Filter, Kind
 from ..method.systems import COPIES, FILTERS, HARD, NEGATIVES, READY, SYSTEMS, System
+from ..reward.judge import FAULTS
 from ..reward.rewards import REWARDS, Reward
 
 # %% ../../nbs/3_experiments/03_plugins.ipynb #421e377f
@@ -31,7 +32,8 @@ class _Table:
     reserved: tuple[str, ...] = ()  # besides the built-in names
 
 
-_COLUMNS = ("fit_good", "fit_wrong", "bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system", "empty")
+_COLUMNS = ("bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system", "empty", "chosen_by")
+_JUDGES_COLUMNS = ("fit_good", "fit_weak", "fit_wrong", "fit_conflicting", *(f"fault_{name}" for name in FAULTS))
 TABLES = {
     "NEGATIVES": _Table(NEGATIVES, Kind),
     "FILTERS": _Table(FILTERS, Filter),
@@ -39,7 +41,7 @@ TABLES = {
     "OBJECTIVES": _Table(OBJECTIVES, ObjectiveRow),
     "SYSTEMS": _Table(SYSTEMS, System, ("gold", HARD, *READY, *COPIES)),
     "RULES": _Table(RULES, Rule),
-    "MEASURES": _Table(MEASURES, Measure, _COLUMNS),
+    "MEASURES": _Table(MEASURES, Measure, _COLUMNS + _JUDGES_COLUMNS),
 }
 
 

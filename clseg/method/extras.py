@@ -157,7 +157,7 @@ def check_contrast(name: str, kind: Kind, objective: ObjectiveRow, positives: Se
     """Refuse what cannot go with the setting `contrast`."""
     if not kind.alters_events:
         raise InputError(f"contrast needs a kind that alters the context's events, which '{name}' does not")
-    if not objective.takes_twins:
+    if not objective.allows_contrast:
         raise InputError("contrast cannot be combined with this objective; choose unlikelihood or ranking")
     if tuple(positives) != ("gold",):
         raise InputError("contrast needs the gold endings as the only positives")

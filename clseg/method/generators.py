@@ -24,7 +24,7 @@ from ..engine.stopping import warn_of_long_endings
 from ..engine.tokens import Tokenizer
 from .negatives import Candidate
 from ..reward.judge import Card, Judge
-from ..reward.rewards import Reward, resident_reward
+from ..reward.rewards import Reward, cached_reward
 from ..settings import Decoding
 
 # %% ../../nbs/2_beyond/02_generators.ipynb #42b18e00
@@ -165,7 +165,7 @@ def generate(
     if best_of == 1:
         warn_of_long_endings(stories, config.stop)
         return [text for (text,) in ModelGenerator(model, tokenizer, progress=progress)(stories, 1, config)]
-    chooser = resident_reward(reward, config.bf16)
+    chooser = cached_reward(reward, config.bf16)
     found = best_of_n(
         ModelGenerator(model, tokenizer), stories, best_of, chooser, config, "writing" if progress else ""
     )

@@ -52,15 +52,15 @@ class ObjectiveRow:
 
     function: Objective
     needs_reference: bool = False  # the starting model's scores, which also switches dropout off
-    takes_twins: bool = True  # whether the gold ending after another context can be one of its negatives
+    allows_contrast: bool = True  # whether the gold ending after another context can be one of its negatives
 
 
 OBJECTIVES = {
     "unlikelihood": ObjectiveRow(unlikelihood),
-    "masked_unlikelihood": ObjectiveRow(masked_unlikelihood, takes_twins=False),
+    "masked_unlikelihood": ObjectiveRow(masked_unlikelihood, allows_contrast=False),
     "ranking": ObjectiveRow(ranking),
-    "dpo": ObjectiveRow(dpo, needs_reference=True, takes_twins=False),
-    "anchored_dpo": ObjectiveRow(anchored_dpo, needs_reference=True, takes_twins=False),
+    "dpo": ObjectiveRow(dpo, needs_reference=True, allows_contrast=False),
+    "anchored_dpo": ObjectiveRow(anchored_dpo, needs_reference=True, allows_contrast=False),
 }
 
 

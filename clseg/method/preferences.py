@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Scorer', 'Positives', 'Kind', 'sampled', 'own', 'several', 'repeats', 'near_gold', 'own_ending', 'unflipped',
-           'fitting', 'best_samples', 'Filter', 'by_story', 'keep_some', 'read_teacher', 'merge_positives',
+           'below_threshold', 'best_samples', 'Filter', 'by_story', 'keep_some', 'read_teacher', 'merge_positives',
            'PreferenceExample', 'preference_examples', 'preference_example']
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #7e48b2af
@@ -89,7 +89,7 @@ def _worst_first(candidates: Iterable[Candidate]) -> list[tuple[float, Candidate
     return sorted(scored, key=lambda pair: pair[0])
 
 
-def fitting(candidates: Sequence[Candidate], fit_below: float) -> list[Candidate]:
+def below_threshold(candidates: Sequence[Candidate], fit_below: float) -> list[Candidate]:
     """Drop the candidates whose reward reaches `fit_below`. The rest come worst first."""
     return [each for reward, each in _worst_first(candidates) if reward < fit_below]
 

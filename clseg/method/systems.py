@@ -23,7 +23,17 @@ from ..engine.tokens import Tokenizer
 from .extras import EXTRA_FILTERS, EXTRA_NEGATIVES
 from .generators import generate
 from .negatives import Candidate, counterfactual_rewriting, generic, reverse_sentiment, shuffled_order
-from .preferences import Filter, Kind, fitting, near_gold, own, own_ending, repeats, sampled, unflipped
+from clseg.method.preferences import (
+    Filter,
+    Kind,
+    below_threshold,
+    near_gold,
+    own,
+    own_ending,
+    repeats,
+    sampled,
+    unflipped,
+)
 from .sentiment import labeller
 from ..settings import SETTINGS, Settings
 
@@ -48,7 +58,7 @@ FILTERS = {
     "near_gold": Filter(near_gold),
     "own_ending": Filter(own_ending),
     "unflipped": Filter(unflipped),
-    "fitting": Filter(fitting, setting="fit_below"),
+    "fitting": Filter(below_threshold, setting="fit_below"),
     **EXTRA_FILTERS,
 }
 

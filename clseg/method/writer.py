@@ -33,9 +33,9 @@ from ..engine.scoring import can_pack
 from .generators import ModelGenerator, best_first, best_of_n, check_count, decoding_of_n, generate
 from .negatives import Candidate
 from .training import train
-from ..reward.fitting import CHECKPOINT, check_output, model_name, output_folder
 from ..reward.judge import Card
-from ..reward.rewards import Reward, resident_reward
+from ..reward.rewards import Reward, cached_reward
+from ..reward.training import CHECKPOINT, check_output, model_name, output_folder
 
 # %% ../../nbs/2_beyond/13_writer.ipynb #6cc3251f
 @lru_cache(maxsize=1)
@@ -87,7 +87,7 @@ def ranked_endings(
     check_count(count)
     generator = load_writer(writer, int8)
     config = decoding_of_n(generator.model, count, seed=seed)
-    (candidates,) = best_of_n(generator, [story], count, resident_reward(judge), config)
+    (candidates,) = best_of_n(generator, [story], count, cached_reward(judge), config)
     return best_first(candidates)
 
 

@@ -18,11 +18,18 @@ from ..method.systems import COPIES
 from .figures import FIGURES
 from .runs import Run, baseline_of, cautions, is_comparison
 from .study import csv_text, render
-from .tables import RECIPE, cell_text, descriptions, latex, on_rocstories, tables
+from .tables import JUDGE, RECIPE, cell_text, descriptions, latex, on_rocstories, tables
+from ..reward.judge import FAULTS
 
 # %% ../../nbs/4_reports/05_page.ipynb #f7fd2bb5
+def _main_faults(scores: dict[str, list[float]]) -> dict[int, str]:
+    """The likeliest fault of each ending that is more likely wrong than not, by its place."""
+    chances = pd.DataFrame({name: scores[f"fault_{name}"] for name in FAULTS if f"fault_{name}" in scores})
+    return {} if chances.empty else chances.idxmax(axis=1)[pd.Series(scores["fit_wrong"]) > 50].to_dict()
+
+
 def lookup(run: Run) -> dict[str, Any]:
-    """The systems, and for each story its id, context, gold ending, and each system's ending with its fit or None."""
+    """The systems, and for each story its id, context, gold ending, and each system's ending, fit and main fault."""
     columns = {}
     for label, row in run.metrics["systems"].items():
         if row["system"] in COPIES:
@@ -30,7 +37,8 @@ def lookup(run: Run) -> dict[str, Any]:
         texts = run.endings(label)
         scores = read_versioned(run.path / "scores" / f"{row['runs'][0]}.json")["scores"]
         fits = dict(enumerate(map(round, scores.get("fit", []))))
-        columns[label] = [[texts[story.id], fits.get(n)] for n, story in enumerate(run.stories)]
+        faults = _main_faults(scores)
+        columns[label] = [[texts[story.id], fits.get(n), faults.get(n)] for n, story in enumerate(run.stories)]
     stories = [
         [story.id, story.prompt, story.ending, [column[n] for column in columns.values()]]
         for n, story in enumerate(run.stories)
@@ -43,7 +51,8 @@ def _facts(run: Run) -> dict[str, str]:
     shown = ("nli_model",) if is_comparison(run) else ("model", "decoding", "alpha", "seed", "nli_model")
     facts = {name: str(settings[name]) for name in shown}
     if card := run.manifest.get("judge"):
-        facts["judge"] = f"{settings['judge_model']}, which reads {card['model']}"
+        name = run.metrics.get("judges", {}).get("fit", settings["judge_model"])
+        facts["judge"] = f"{name}, which reads {card['model']}"
     judged = min(len(run.stories), settings["max_judged"] or len(run.stories))
     facts["stories scored"] = f"{len(run.stories):,}; the slower measures on {judged:,} of them"
     if "Story Cloze held-out stories" in run.metrics["data"]:
@@ -59,8 +68,12 @@ def _facts(run: Run) -> dict[str, str]:
 
 
 def _cells(table: pd.DataFrame) -> pd.DataFrame:
-    """A table as text. The page names the metric recipe above it."""
-    return table.drop(columns=RECIPE, errors="ignore").reset_index().astype(object).map(cell_text)
+    """A table as text, with each interval in its mean's cell. The page names the recipe and the judge above it."""
+    cells = table.drop(columns=[RECIPE, JUDGE], errors="ignore").reset_index().astype(object)
+    for name in [name for name in table if f"{name} low" in table]:
+        triples = zip(cells[name], cells.pop(f"{name} low"), cells.pop(f"{name} high"), strict=True)
+        cells[name] = [f"{mean:.1f} ({low:.0f}–{high:.0f})" for mean, low, high in triples]
+    return cells.map(cell_text)
 
 
 def _png(figure: Figure, dpi: int) -> str:
@@ -95,6 +108,7 @@ def report_page(run: Run, quote_stories: bool = True) -> str:
         tables={name: _cells(table) for name, table in tables(run).items() if quote_stories or "text" not in table},
         pictures=_pictures(run),
         lookup=lookup(run) if quote_stories else None,
+        faults=FAULTS,
         facts=_facts(run),
     )
 

@@ -24,7 +24,7 @@ from ..basics import FORMAT, InputError, make_folder, notice, read_json, read_ve
 from ..data.language import language_caution
 from ..data.story import Story, fingerprint
 from ..hashing import Checksum, checksum, files_in, is_readable, matches
-from ..migrations import migrated_settings
+from ..migrations import chosen_by, migrated_settings
 
 # %% ../../nbs/4_reports/02_runs.ipynb #9166fd80
 if TYPE_CHECKING:
@@ -145,6 +145,18 @@ def _endings_cautions(run: Run) -> Iterator[str]:
                 yield f"{shown}: {empty} of its {len(endings)} endings are empty, and count in its figures."
 
 
+def _judge_cautions(run: Run) -> Iterator[str]:
+    settings = run.manifest["settings"]
+    rows = run.metrics["systems"].values()
+    if any("fit" in row for row in rows):
+        if "judges" not in run.metrics and any(chosen_by(settings, row) for row in rows):
+            yield "Fit comes from the judge that trained hard, and overrates it. clseg compare measures it again."
+    elif any("training_reward" in row for row in rows) and settings["second_judge"] == "none":
+        yield "There is no fit, since the only judge has trained a system or chosen its endings. Name a second_judge."
+    elif settings.get("judge_model", "none") != "none":
+        yield "The judge's model was out of reach, so fit is missing. Fetch it, and run again."
+
+
 def cautions(run: Run) -> list[str]:
     """What a reader must know before believing the verdict."""
     settings = run.manifest["settings"]
@@ -154,10 +166,7 @@ def cautions(run: Run) -> list[str]:
         found.append("This run uses the model-written sample. It shows the pipeline, and is too small to rank systems.")
     elif count < 200:
         found.append(f"Only {count} stories were scored, which is too few to rank systems.")
-    if settings.get("judge_model", "none") != "none" and not any(
-        "fit" in row for row in run.metrics["systems"].values()
-    ):
-        found.append("The judge's model was out of reach, so fit is missing. Fetch it, and run again.")
+    found += _judge_cautions(run)
     if is_comparison(run):
         found.append("The intervals cover the choice of stories, but not the luck of training or of sampling.")
     elif len(settings["seed"]) == 1:

@@ -1,7 +1,7 @@
-// Search and sort the stories. Each is [id, context, gold, endings], with a [text, fit] for each of `systems`.
+// Search, filter and sort the stories. Each is [id, context, gold, endings], with a [text, fit, fault] for each system.
 const root = document.getElementById("lookup");
 const input = root.querySelector("input");
-const select = root.querySelector("select");
+const [select, filter] = root.querySelectorAll("select");
 const list = root.querySelector(".stories");
 const more = root.querySelector("button");
 let found = [];
@@ -29,10 +29,11 @@ function drawTen() {
     add(add(card, "p", context + " "), "small", id);
     const table = add(card, "table");
     table.className = "prose";
-    const lines = endings.map(([text, fit], n) => [systems[n], text, fit]).sort((a, b) => b[2] - a[2]);
-    for (const [name, text, fit] of [["gold", gold], ...lines]) {
+    const lines = endings.map((ending, n) => [systems[n], ...ending]).sort((a, b) => b[2] - a[2]);
+    for (const [name, text, fit, fault] of [["gold", gold], ...lines]) {
       const line = add(table, "tr");
       for (const cell of [name, text, fit ?? ""]) add(line, "td", cell);
+      if (fault) add(add(line.lastChild, "div"), "small", fault);
     }
   }
   more.hidden = list.children.length >= found.length;
@@ -40,11 +41,15 @@ function drawTen() {
 
 let searched = null;
 function search() {
-  const wanted = JSON.stringify([input.value, select.value]);
+  const wanted = JSON.stringify([input.value, select.value, filter.value]);
   if (wanted === searched) return;
   searched = wanted;
   const words = fold(input.value).split(/\s+/);
   found = stories.filter((story, n) => words.every(word => searchable[n].includes(word)));
+  if (filter.value) {
+    const [system, fault] = filter.value.split(" ");
+    found = found.filter(story => story[3][system][2] === fault);
+  }
   if (select.value) {
     const [system, sign, other] = select.value.split(" ");
     const fit = (story, index) => story[3][index][1];
@@ -57,7 +62,7 @@ function search() {
 }
 
 input.oninput = search;
-select.onchange = search;
+select.onchange = filter.onchange = search;
 more.onclick = drawTen;
 addEventListener("pageshow", () => setTimeout(search));  // after Back, the browser refills the box without an event
 search();
