@@ -26,7 +26,7 @@ from ..data.text import reply, split_sentences, text_in
 # %% ../../nbs/6_appendix/11_ratings.ipynb #0a515a01
 @dataclass(frozen=True)
 class Rated:
-    """An ending and its rating. For fitting a judge, that is from 0 (wrong) to 2 (good), or NaN if it has none."""
+    """An ending and its rating. For training a judge, that is from 0 (wrong) to 2 (good), or NaN if it has none."""
 
     story: Story
     ending: str

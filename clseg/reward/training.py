@@ -197,7 +197,7 @@ def new_card(model: str, layers: Sequence[int]) -> Card:
 
 
 def split_rated(rated: Sequence[Rated]) -> tuple[list[Rated], list[Rated]]:
-    """The endings to fit to, and those to validate on."""
+    """The endings to train on, and those to validate on."""
     rated = [each for each in rated if fingerprint(each.ending)]
     if (count := len({each.story.prompt for each in rated})) < 20:
         raise InputError(f"a judge needs rated endings for at least 20 stories, but there are {count}")
