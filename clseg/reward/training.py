@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
 
 from ..basics import FORMAT, InputError, digest, make_folder, write_json
-from ..data.story import Story, fingerprint
+from ..data.story import fingerprint
 from ..engine.loading import revision
 from ..engine.states import StateCache, States
 from .judge import FAULTS, Card, Head, is_copy, save_judge
