@@ -347,7 +347,7 @@ def test_without_the_judges_model_a_run_says_so_and_finishes(quick, tiny_judge, 
     quick |= {"judge_model": folder, "download": False, "systems": "gcl", "primary": "fit"}
     Experiment("sample", tmp_path / "run", **quick).report()
     run = clseg.Run(tmp_path / "run")
-    assert "goes without the measure fit" in capsys.readouterr().err and "fit is missing" in " ".join(cautions(run))
+    assert "goes without the judge" in capsys.readouterr().err and "fit is missing" in " ".join(cautions(run))
     assert "fit" not in run.systems and run.metrics["verdict"]["gcl"].startswith("Consistency")
 
 
