@@ -155,11 +155,10 @@ def generate(
         reward = verified_likelihood(generator.model, generator.tokenizer, verifier)
     else:
         reward = load_reward(judge or "large", config.bf16)
+    origin = {} if verifier else {"chosen_by": reward_label(judge or "large")}
     for offered in generators.best_of_n(generator, read, best_of, reward, config, "writing"):
         best = generators.best_first(offered)[0]
-        row: dict[str, Any] = {"id": best.id, "ending": best.text}
-        if not verifier:
-            row["chosen_by"] = reward_label(judge or "large")
+        row: dict[str, Any] = {"id": best.id, "ending": best.text} | origin
         if candidates:
             row["candidates"] = [{"ending": each.text, "fit": round(each.reward or 0.0, 1)} for each in offered]
         _print_lines([row])

@@ -74,7 +74,7 @@ class RunReward:
             return {"reward": self.name, "code": self.catalogue.plugin_id}
         return {"reward": reward_identity(self.name), "bf16": self.settings.bf16}
 
-    @property
+    @cached_property
     def label(self) -> str:
         """How the run's files name this reward."""
         return f"{self.name}@{self.catalogue.plugin_id[:8]}" if self.is_plugins else reward_label(self.name)
