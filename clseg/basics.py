@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['Item', 'FORMAT', 'InputError', 'Faults', 'notice', 'unknown', 'duration', 'progress_style', 'progress',
-           'plain_fields', 'digest', 'derive_seed', 'make_folder', 'flush_to_disk', 'atomic', 'write_text',
-           'write_json', 'write_jsonl', 'read_json', 'check_format', 'read_versioned', 'shipped']
+           'plain_fields', 'digest', 'derive_seed', 'uniform_draws', 'make_folder', 'check_room', 'flush_to_disk',
+           'atomic', 'write_text', 'write_json', 'write_jsonl', 'read_json', 'check_format', 'read_versioned',
+           'shipped']
 
 # %% ../nbs/6_appendix/01_basics.ipynb #b8143824
 import difflib
@@ -13,6 +14,8 @@ import errno
 import hashlib
 import json
 import os
+import random
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -102,6 +105,12 @@ def derive_seed(*parts: Any) -> int:
     """A seed for one purpose, such as `(seed, "dropout", step)`."""
     return int(digest(*parts)[:15], 16)
 
+
+def uniform_draws(count: int, *parts: Any) -> list[float]:
+    """Random numbers from 0 to 1 for one purpose."""
+    source = random.Random(derive_seed(*parts))
+    return [source.random() for _ in range(count)]
+
 # %% ../nbs/6_appendix/01_basics.ipynb #37cddc16
 def make_folder(folder: Path) -> None:
     """Make a folder and its parents, or say why there can be none at that path."""
@@ -112,6 +121,18 @@ def make_folder(folder: Path) -> None:
             raise
         cause = "a file is in the way" if error.errno in {errno.EEXIST, errno.ENOTDIR} else error.strerror
         raise InputError(f"{folder}: cannot make this folder ({cause})") from None
+
+
+def check_room(kind: str, needed: float, folder: Path, what: str, advice: str) -> None:
+    """Refuse work that needs more bytes of `memory`, or of `disk` in this folder, than are free."""
+    import psutil
+
+    free = psutil.virtual_memory().available if kind == "memory" else shutil.disk_usage(folder).free
+    if needed > free:
+        where = "" if kind == "memory" else f" in {folder}"
+        raise InputError(
+            f"{what} needs {needed / 1e9:.1f} GB of {kind}{where}, and {free / 1e9:.1f} GB are free. {advice}"
+        )
 
 
 def flush_to_disk(path: Path) -> None:

@@ -9,8 +9,8 @@ import transformers
 
 import clseg
 from clseg.data.story import CAKE
+from clseg.engine.decoding import openings
 from clseg.engine.models import save_model
-from clseg.engine.stopping import openings
 
 WINDOW = 24
 SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.3}

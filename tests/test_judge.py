@@ -16,7 +16,7 @@ from clseg.cli import main
 from clseg.data.corpora import HeldOut
 from clseg.data.readers import read_cloze
 from clseg.data.story import CAKE, fingerprint
-from clseg.engine import models, states
+from clseg.engine import classifiers, models, states
 from clseg.evaluation.checks import choice, correlation, crossing
 from clseg.evaluation.significance import compare
 from clseg.experiment.data import Data
@@ -95,7 +95,7 @@ def test_the_shell_and_python_give_one_fit_where_bfloat16_is_fast(tiny_judge, mo
 
 
 def test_cached_states_are_kept_apart_by_precision_and_marked_when_used(tiny_judge, tmp_path):
-    exact, rounded = (Judge.load(tiny_judge, bf16, tmp_path) for bf16 in (False, True))
+    exact, rounded = (Judge.load(tiny_judge, bf16=bf16, cache_dir=tmp_path, keep=True) for bf16 in (False, True))
     fits = exact([CAKE], [CAKE.ending])
     (folder,) = tmp_path.glob("states/" + "[0-9a-f]" * 16)
     assert folder == exact.states.folder != rounded.states.folder
@@ -115,10 +115,10 @@ def test_a_judges_layers_are_the_texts_and_not_a_vision_towers(tiny, tmp_path):
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     (found,) = new_card(str(tmp_path), [2]).states().batches([CAKE], [CAKE.ending])
-    (encoded,) = states.encode(tokenizer, [CAKE], 256)
+    (encoded,) = classifiers.encode(tokenizer, [CAKE], 256)
     plain = model(torch.tensor([encoded.context + encoded.endings[0][:-1]]), output_hidden_states=True).hidden_states
     right = torch.nn.functional.rms_norm(plain[2][0, len(encoded.context) :], [16])
-    assert torch.allclose(found[CAKE.prompt, CAKE.ending][:, 0].float(), right, atol=0.01)
+    assert torch.allclose(torch.tensor(found[CAKE.prompt, CAKE.ending][:, 0]).float(), right, atol=0.01)
 
 
 def test_the_stored_judge_gives_its_recorded_fits(monkeypatch):
@@ -132,9 +132,9 @@ def test_stored_states_open_but_are_not_taken_for_float32(stories, tmp_path, mon
     monkeypatch.chdir(ROOT / "tests" / "format1")
     cache = shutil.copytree("judge-cache", tmp_path / "cache")
     (folder,) = cache.glob("states/*")
-    judge = Judge.load("judge", cache_dir=cache)
+    judge = Judge.load("judge", cache_dir=cache, keep=True)
     assert judge.states.folder != folder
-    stored = replace(judge, states=states.StateCache(lambda: pytest.fail("loaded"), (1,), folder=folder))
+    stored = replace(judge, states=states.StateCache(lambda _: pytest.fail("read"), folder))
     asked = stories[:20], [story.ending for story in stories[:20]]
     assert stored(*asked) == pytest.approx(judge(*asked), abs=0.05)
 
@@ -177,7 +177,7 @@ def test_a_head_learns_a_users_own_taste(tiny_judge, stories, tmp_path, capsys, 
     assert loud > 70 > 30 > quiet
     assert training(tmp_path, tiny_judge, *options) == 2 and "never overwritten" in capsys.readouterr().err
     head = (tmp_path / "judge").rename(tmp_path / "first") / "head.safetensors"
-    monkeypatch.setattr("clseg.reward.judge.load_causal", lambda *_: pytest.fail("loaded"))  # the states are cached
+    monkeypatch.setattr("clseg.engine.models.load_causal", lambda *_: pytest.fail("loaded"))  # the states are cached
     assert training(tmp_path, tiny_judge, *options) == 0
     assert (tmp_path / "judge" / "head.safetensors").read_bytes() == head.read_bytes()
 
@@ -311,14 +311,14 @@ def test_judge_check_uses_the_sets_that_are_there(tiny_judge, tiny_models, tmp_p
 
 def test_fit_leads_a_run_and_each_context_is_read_once(quick, tiny_judge, tmp_path, monkeypatch):
     read = Counter()
-    encode = states.encode
+    encode = classifiers.encode
 
     def counting(tokenizer, stories, *rest):
         read.update(story.prompt for story in stories)
         return encode(tokenizer, stories, *rest)
 
     experiment = Experiment("sample", tmp_path / "run", **quick | {"judge_model": tiny_judge}, systems="ft,gcl")
-    monkeypatch.setattr(states, "encode", counting)  # only now, since the checks try the judge on one story
+    monkeypatch.setattr(classifiers, "encode", counting)  # only now, since the checks try the judge on one story
     experiment.report()
     run = clseg.Run(tmp_path / "run")
     assert len(read) == 24 and {*read.values()} == {1}

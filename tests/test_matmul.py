@@ -64,10 +64,3 @@ def test_a_laid_out_weight_gives_the_layers_output():
     rows = torch.randn(6, 256).bfloat16()
     found = matmul.rounded_layer(rows, matmul.laid_out(layer.weight), layer.bias)
     torch.testing.assert_close(found.float(), layer(rows.float()), atol=0.02, rtol=0)
-
-
-def test_eight_bit_weights_give_nearly_the_layers_output():
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(256, 128).requires_grad_(False)
-    rows = torch.randn(2, 3, 256)
-    torch.testing.assert_close(matmul.Int8Layer(layer.weight, layer.bias)(rows), layer(rows), atol=0.02, rtol=0)

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import clseg
-from clseg.data.story import CAKE
+from clseg.data.story import CAKE, Candidate
 from clseg.engine.packing import encode
 from clseg.engine.scoring import score_endings
 from clseg.method.extras import too_long_or_short
-from clseg.method.negatives import Candidate
 from clseg.method.objectives import OBJECTIVES
 from clseg.method.preferences import below_threshold, best_samples, merge_positives, preference_example, read_teacher
 from clseg.method.training import TokenizedExample, preference_loss

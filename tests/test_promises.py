@@ -36,8 +36,8 @@ PUBLIC = {
     "score": "endings references recipe",
     "Run": "path",
     "run": "preset out changes",
-    "judge": "stories endings model",
-    "diagnose": "stories endings model",
+    "judge": "stories endings model int8",
+    "diagnose": "stories endings model int8",
     "compare": "stories endings baseline out changes",
     "end": "text best_of seed judge writer int8",
 }

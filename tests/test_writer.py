@@ -17,19 +17,18 @@ from clseg.cli import main
 from clseg.data.corpora import downloads
 from clseg.data.story import CAKE
 from clseg.data.tables import clean
-from clseg.engine import models, states
-from clseg.engine.decoding import Rule, save_decoding, write_endings
-from clseg.engine.matmul import Int8Layer
-from clseg.engine.packing import encode
-from clseg.engine.scoring import can_pack, log_likelihoods
+from clseg.engine import models
+from clseg.engine.decoding import save_decoding
+from clseg.engine.scoring import log_likelihoods
 from clseg.method.generators import best_of_n
 from clseg.method.writer import load_writer, teachers_stories, train_writer
-from clseg.reward.judge import Head, Judge, save_judge
+from clseg.reward.judge import Judge, save_judge
+from clseg.reward.training import TrainableHead
 from clseg.settings import Decoding
 
 
-def loaded(writer, int8=False):
-    generator = load_writer(writer, int8)
+def loaded(writer):
+    generator = load_writer(writer)
     return generator.model, generator.tokenizer
 
 
@@ -50,45 +49,18 @@ def test_a_judge_shares_only_untouched_layers(layer, shares, writer, stories, tm
     generator = load_writer(writer)
     assert generator.untouched.layers == (1,)
     torch.manual_seed(0)
-    save_judge(tmp_path, replace(generator.untouched, layers=(layer,)), Head(1, generator.model.config.hidden_size), {})
+    save_judge(tmp_path, replace(generator.untouched, layers=(layer,)), TrainableHead(1, 16).frozen(), {})
     judge = Judge.load(tmp_path)
     loads = []
-    load = judge.states.load
-    judge.states.load = lambda: loads.append(1) or load()
+    read = judge.states.read
+    judge = replace(judge, states=replace(judge.states, read=lambda asked: loads.append(1) or read(asked)))
     found = best_of_n(generator, stories[:9], 3, judge, Decoding(max_new_tokens=8, decode_batch=12))
-    assert len(loads) == (0 if shares else 1)
+    assert bool(loads) != shares
     greedy = clseg.generate(*loaded(writer), stories[:9], max_new_tokens=8)
     assert [own[0].text for own in found] == [*map(clean, greedy)]
     for story, own in zip(stories, found, strict=False):
         fits = clseg.judge([story] * len(own), [each.text for each in own], tmp_path)
         assert [each.reward for each in own] == pytest.approx(fits, abs=0.02)
-
-
-def test_recorded_states_are_those_of_a_second_reading(tiny, stories, monkeypatch):
-    model, tokenizer = tiny
-    some = stories[:20]
-    encoded = encode(tokenizer, some, 256)
-    live_rows = []
-
-    def dictated(logits, seen, draws, config):
-        """Each row writes its story's gold ending, so that rows finish at different steps."""
-        texts = tokenizer.batch_decode(seen)
-        own = [next(each for s, each in zip(some, encoded, strict=True) if s.prompt in text) for text in texts]
-        live_rows.append(len(seen))
-        return torch.tensor([each.endings[0][len(live_rows) - 1] for each in own])
-
-    cache = states.StateCache(lambda: tiny, [1, 2])
-    golds = [story.ending for story in some]
-    asked = some * 2, golds + golds[1:] + golds[:1]
-    with cache.recording(Rule(dictated)) as rule:
-        write_endings(model, tokenizer, some, Decoding(max_new_tokens=60, stop="eos"), rule)
-        (ours,) = cache.batches(*asked)
-        with monkeypatch.context() as patched:
-            patched.setattr(states, "ending_states", lambda *_: pytest.fail("a written ending was read again"))
-            assert len(next(cache.batches(some, golds))) == 20
-    (right,) = cache.batches(*asked)
-    assert len(set(live_rows)) > 3 and ours.keys() == right.keys() and len(right) == 40
-    assert all(torch.allclose(ours[key], right[key], atol=0.01) for key in right)
 
 
 def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stories):
@@ -105,7 +77,7 @@ def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stori
 
 def test_training_goes_on_after_a_break(writer, stories, teacher, tiny_models, tmp_path, monkeypatch):
     breaking, calls = breaking_objective(at_call=8)
-    monkeypatch.setattr("clseg.method.writer.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
+    monkeypatch.setattr("clseg.method.training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
     again = partial(train_writer, stories, tmp_path, str(tiny_models / "gpt2"), teacher)
     with pytest.raises(KeyboardInterrupt):
         again()
@@ -130,25 +102,7 @@ def test_the_ending_is_the_candidate_that_fits_best(writer, tiny_judge, capsys, 
 
 
 def test_a_writer_is_loaded_once_however_it_is_named(writer):
-    assert load_writer(writer) is load_writer(str(writer)) is load_writer(folder=writer, int8=False)
-
-
-def test_packing_is_probed_before_the_weights_are_rounded(writer, monkeypatch):
-    load_writer(writer)  # so that the rounded one is loaded afresh
-    monkeypatch.setattr(Int8Layer, "forward", lambda *given: pytest.fail("the probe met rounded weights"))
-    assert can_pack(load_writer(writer, int8=True).model)
-
-
-def test_eight_bit_weights_stay_close(writer, tiny_judge, stories, capsys, monkeypatch):
-    exact, rounded = (torch.tensor(log_likelihoods(*loaded(writer, int8), stories)) for int8 in (False, True))
-    assert torch.allclose(exact, rounded, rtol=0.01) and not torch.equal(exact, rounded)
-    calls, forward = [], Int8Layer.forward
-    monkeypatch.setattr(Int8Layer, "forward", lambda *given: calls.append(1) or forward(*given))
-    command = ["end", CAKE.prompt, "--writer", str(writer), "--judge", str(tiny_judge)]
-    for extra in [], ["--int8"], ["--int8", "--candidates"]:
-        calls.clear()
-        assert main([*command, *extra]) == 0 and capsys.readouterr().out.strip()
-        assert bool(calls) == bool(extra)
+    assert load_writer(writer) is load_writer(str(writer)) is load_writer(folder=writer, int8=True)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +116,6 @@ def test_eight_bit_weights_stay_close(writer, tiny_judge, stories, capsys, monke
         (["stroy.txt"], "stroy.txt: no such file"),
         (["my stroy.txt"], "no such file"),
         (["stories/first"], "no such file"),
-        ([str(SAMPLE / "roc_val.csv")], "holds 4 stories"),
         (["It rained.", "--writer", "nowhere"], "unknown writer 'nowhere'"),
     ],
 )
@@ -209,6 +162,7 @@ def test_generate_lets_a_verifier_choose(tiny_models, capsys):
 @pytest.mark.parametrize("command", ["generate {model} {file} --best-of 3", "judge {file}", "end Rain."])
 def test_offline_the_advice_fetches_the_large_model(command, tiny_models, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))  # which has no quantised model
     with downloads(False):
         assert main(command.format(model=tiny_models / "gpt2", file=SAMPLE / "roc_val.csv").split()) == 2
     out, err = capsys.readouterr()
@@ -259,6 +213,20 @@ def test_end_reads_a_file(name, content, writer, tmp_path, monkeypatch, capsys):
     assert clseg.end(name, 1, writer=writer) != clseg.end(CAKE.prompt, 1, writer=writer)
 
 
+@pytest.mark.parametrize("gap", ["\n", "\n\n", "\n---\n"])
+def test_end_prints_each_story_of_a_file_before_it_starts_the_next(gap, writer, tmp_path, monkeypatch, capsys):
+    texts = [CAKE.prompt, "It rained all day. We were bored."]
+    (tmp_path / "two.txt").write_text(gap.join(texts))
+    right = [clseg.end(text, 1, writer=writer) + "\n" for text in texts]
+    printed = []
+    end = clseg.end
+    monkeypatch.setattr(
+        "clseg.method.writer.end", lambda *a, **k: printed.append(capsys.readouterr().out) or end(*a, **k)
+    )
+    assert main(["end", str(tmp_path / "two.txt"), "--writer", str(writer), "--best-of", "1"]) == 0
+    assert [*printed, capsys.readouterr().out] == ["", *right]
+
+
 def test_a_writer_that_is_trained_again_is_loaded_again(writer, stories, teacher, tiny_models, tmp_path):
     folder = shutil.copytree(writer, tmp_path / "writer")
     before = log_likelihoods(*loaded(folder), stories[:2])
@@ -268,23 +236,23 @@ def test_a_writer_that_is_trained_again_is_loaded_again(writer, stories, teacher
     assert log_likelihoods(*loaded(folder), stories[:2]) != before
 
 
-def test_on_a_small_gpu_the_writer_halves_and_is_then_refused(writer, tiny, tmp_path, monkeypatch, capsys):
+def test_on_a_gpu_the_writer_halves_and_is_refused_if_that_does_not_fit(writer, tiny, tmp_path, monkeypatch, capsys):
     """The GPU is stood in for by its free memory."""
     torch.manual_seed(0)
-    save_judge(tmp_path, load_writer(writer).untouched, Head(1, tiny[0].config.hidden_size), {})
-    for bytes_a_weight, status, message in (3, 0, "half precision"), (1, 2, "GB free"):
+    save_judge(tmp_path, load_writer(writer).untouched, TrainableHead(1, 16).frozen(), {})
+    for bytes_a_weight, status in (99, 0), (3, 0), (1, 2):
         monkeypatch.setattr(models, "free_memory", lambda _, n=bytes_a_weight: n * tiny[0].num_parameters())
-        folder = shutil.copytree(writer, tmp_path / f"writer{status}")
+        folder = shutil.copytree(writer, tmp_path / f"writer{bytes_a_weight}")
         assert main(["end", CAKE.prompt, "--writer", str(folder), "--judge", str(tmp_path)]) == status
         out, err = capsys.readouterr()
-        assert message in err and err.count("\n") == 1 and bool(out) == (status == 0)
+        assert "GB free" in err if status else out and load_writer(folder).model.dtype == torch.bfloat16
 
 
 def test_writer_train_loses_no_sentence_of_unfinished_stories(tiny_models, tmp_path, monkeypatch, capsys):
     trained = []
     monkeypatch.setattr(
-        "clseg.method.writer.train",
-        lambda *given, **options: trained.extend(given[2]) or clseg.train(*given, **options),
+        "clseg.method.training.train",
+        lambda *given, train=clseg.train, **options: trained.extend(given[2]) or train(*given, **options),
     )
     (tmp_path / "stories.csv").write_text(f"id,text\n1,{CAKE.prompt}\n2,It rained. We were bored.\n")
     (tmp_path / "teacher.csv").write_text("id,ending\n1.0,She left.\n2.0,We slept.\n")

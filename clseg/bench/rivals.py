@@ -15,10 +15,11 @@ from torch import Tensor
 
 from ..data.readers import preference_rows
 from ..data.story import Story
-from ..engine.models import Model, end_tokens, precision
+from ..engine.decoding import openings
+from ..engine.models import Model, precision
 from ..engine.packing import Encoded
-from ..engine.stopping import STOPS, openings
-from ..engine.tokens import Tokenizer
+from ..engine.stopping import STOPS
+from ..engine.tokens import Tokenizer, end_tokens
 
 # %% ../../nbs/6_appendix/19_rivals.ipynb #d5d049fd
 def padded_pass(model: Model, stories: Sequence[Encoded], slot: int, bf16: bool, width: int = 0) -> Tensor:

@@ -24,9 +24,10 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 from safetensors import SafetensorError
 
-from ..basics import InputError, Item, digest, read_json, shipped
+from ..basics import InputError, Item, check_room, digest, notice, read_json, shipped
 from ..data.corpora import downloads, local_first
 from .adapters import merged
+from .quantising import SMALLER
 
 # %% ../../nbs/5_engine/01_loading.ipynb #86224107
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -159,12 +160,26 @@ def find_file(name: str | Path, file: str, ask_hub: bool = False) -> Path | None
         return _from_hub(download, name)
 
 # %% ../../nbs/5_engine/01_loading.ipynb #d65841aa
+def _announce(name: str, commit: str, folder: Path) -> None:
+    index = folder / "model.safetensors.index.json"
+    files = _shards(index) if index.is_file() else ["model.safetensors"]
+    urls = [huggingface_hub.hf_hub_url(name, file, revision=commit) for file in files if not (folder / file).exists()]
+    try:
+        size = sum(huggingface_hub.get_hf_file_metadata(url).size or 0 for url in urls)
+    except Exception:  # the download itself will say what is wrong
+        return
+    check_room("disk", size, folder, f"downloading {name}", f"HF_HOME names another folder. {SMALLER}")
+    notice(f"Downloading {name}, {size / 1e9:.1f} GB, into {folder.parents[2]}. This happens once.")
+
+
 def at_revision(name: str, commit: str, weights: bool = True) -> Path:
     """The folder of a hub model at one commit, downloaded if need be. Without `weights`, only its config.json."""
     folder = _cached_folder(name, commit)
     if folder and (not weights or is_downloaded(name, commit)):
         return folder
     for patterns in [SMALL_FILES, WEIGHTS] if weights else [["config.json"]]:
+        if patterns is WEIGHTS and folder:
+            _announce(name, commit, folder)
         options: dict[str, Any] = {"revision": commit, "allow_patterns": patterns, "ignore_patterns": "*/*"}
         folder = Path(_from_hub(partial(huggingface_hub.snapshot_download, name, **options), name, commit))
     if not folder or (weights and not is_downloaded(name, commit)):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['cpu_has_bfloat16', 'ordinary', 'onednn_repays', 'weight_first_repays', 'OneDnn', 'product', 'rounded_layer',
-           'RoundedLayer', 'laid_out', 'Int8Layer', 'round_to_int8']
+           'RoundedLayer', 'laid_out']
 
 # %% ../../nbs/6_appendix/16_matmul.ipynb #44ca8199
 import os
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 # %% ../../nbs/6_appendix/16_matmul.ipynb #d66bae33
 @cache
@@ -113,28 +112,3 @@ class RoundedLayer(torch.autograd.Function):
 def laid_out(weight: Tensor) -> Tensor:
     """A weight for many calls of `rounded_layer`."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 128)
-
-# %% ../../nbs/6_appendix/16_matmul.ipynb #3bf00ab2
-class Int8Layer(torch.nn.Module):
-    """`rows @ weight.T + bias` with the weight in eight bits, for inference on a CPU."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.scales = (weight.abs().amax(1) / 127).clamp(min=1e-30).bfloat16()
-        self.steps = (weight / self.scales[:, None]).round_().clamp_(-127, 127).to(torch.int8).contiguous()
-        self.bias = bias
-
-    def forward(self, rows: Tensor) -> Tensor:
-        flat = rows.flatten(0, -2).bfloat16().contiguous()
-        found = torch._weight_int8pack_mm(flat, self.steps, self.scales).float()
-        return (found if self.bias is None else found + self.bias).view(*rows.shape[:-1], -1)
-
-
-@torch.no_grad()
-def round_to_int8(model: torch.nn.Module) -> None:
-    """Replace the linear layers that are on a CPU, and whose rows fill the kernel's vectors."""
-    for name in [name for name, layer in model.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)]:
-        layer: Any = model.get_submodule(name)
-        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-        if ordinary(weight) and weight.shape[1] % 16 == 0:
-            model.set_submodule(name, Int8Layer(weight, layer.bias))

@@ -220,7 +220,9 @@ def _held_out(judge: Judge, rewards: Mapping[str, Reward], stories: Sequence[Sto
     found: dict[str, Any] = {}
     if rated := [each for each in labels if each.story in chosen]:
         diagnoses = judge.diagnose(*_asked(rated), "reading")
-        figures = {name: on_labels(rated, reward(*_asked(rated))) for name, reward in rewards.items() if name != "NLI"}
+        scores = {"judge": [each.fit for each in diagnoses]}
+        scores |= {name: reward(*_asked(rated)) for name, reward in rewards.items() if name not in {"judge", "NLI"}}
+        figures = {name: on_labels(rated, own) for name, own in scores.items()}
         found["labels"] = {"n": len(rated), "stories": len(chosen), **figures}
         found |= {"faults": fault_accuracy(rated, diagnoses), "writers": _writers(rated, diagnoses)}
         found["calibration"] = calibration(rated, diagnoses)
@@ -238,7 +240,7 @@ def check_judge(name: str, folder: Path, cache_dir: Path, most: Mapping[str, int
         raise unknown("set", min(strangers), sets)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    judge = Judge.load(name, cache_dir=cache_dir)
+    judge = Judge.load(name, cache_dir=cache_dir, keep=True)
     rewards = {"judge": judge, **baselines(Settings.nli_model)}
     result = {"format": 2, "judge": name, "identity": identity(name), "hardware": hardware()}
     if (folder / "roc_train.csv").exists():

@@ -14,14 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.language import beyond_english, unicode_words
-from ..data.story import Story, fingerprint
+from ..data.story import Candidate, Story, fingerprint
 from ..data.text import words
 from ..engine.models import Model
 from ..engine.tokens import Tokenizer
 from .consistency import cloze, contradictions, crossed, gold_likelihood, sentiment_agreement
 from .lexicons import on_every_core, polarity
 from .overlap import RECIPES, score_each
-from ..method.negatives import Candidate
 from ..reward.judge import Diagnosis
 
 # %% ../../nbs/2_beyond/09_measures.ipynb #c97b95e6

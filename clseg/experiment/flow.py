@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, derive_seed, digest, unknown
-from ..data.story import Story
+from ..data.story import Candidate, Story
 from ..engine.checkpoints import Log
 from ..engine.scoring import log_likelihoods
 from .helpers import Call, Need, base, given, helper_offers, setting_offers, training_stage
@@ -23,7 +23,6 @@ from .store import Role, Stage, Work
 from .tuning import tuned
 from ..method.extras import check_contrast, contrasted
 from ..method.generators import rewarded
-from ..method.negatives import Candidate
 from clseg.method.preferences import (
     Positives,
     PreferenceExample,

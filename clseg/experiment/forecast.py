@@ -24,10 +24,11 @@ import transformers
 from ..basics import InputError, duration
 from ..data.story import Story
 from ..engine.decoding import RULES, write_endings
-from ..engine.loading import load_config, pinned
+from ..engine.loading import load_config
 from ..engine.loop import Stepper
 from ..engine.models import Model, evaluating, fuse_gelu, processes, window
 from ..engine.packing import Encoded
+from ..engine.quantising import is_like_llama
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer, story_tokens
 from .plan import Plan, Source, shard_size
@@ -258,11 +259,14 @@ class Forecast:
 
     def _judge(self, card: Card) -> tuple[float, float]:
         """The seconds that a judge takes for a token, and its bytes."""
-        config = load_config(pinned(card.model, card.revision, weights=False))
+        folder = card.files(weights=False)
+        config = load_config(folder)
         shape = Shape.of(_skeleton(config, writes=True))
         body = shape.body * max(card.layers) / shape.layers
         rate = self._rates(config, writes=False)
-        return 2 * body * rate["score"], 4 * 1.5 * (body + shape.head)
+        is_quantised = is_like_llama(folder) and not torch.cuda.is_available()
+        size = 1.2 * body if is_quantised else 4 * 1.5 * (body + shape.head)
+        return 2 * body * rate["score"], size
 
     def _judging(self, work: Work) -> Cost:
         seconds, size = self._judges[str(work.model)]

@@ -86,7 +86,7 @@ class RunReward:
 
     def load(self) -> Reward:
         """The reward itself."""
-        return load_reward(self.catalogue.rewards.get(self.name, self.name), self.settings.bf16)
+        return load_reward(self.catalogue.rewards.get(self.name, self.name), **self.settings.pick("bf16", "cache_dir"))
 
     def _others(self, stories: Sequence[Story]) -> list[tuple[Story, str]]:
         """The endings for these stories that other stages are waiting with."""

@@ -24,8 +24,9 @@ from ..data.corpora import downloads
 from ..data.readers import read_split
 from ..engine.checkpoints import Log, check_trackers
 from ..engine.classifiers import contradiction_label
-from ..engine.loading import NotFetched, load_config, pinned, refresh, revision
+from ..engine.loading import NotFetched, load_config, refresh, revision
 from ..engine.models import keep_freed_memory, load_classifier, load_encoder, load_model, processes
+from ..engine.quantised import uses_gpu
 from ..evaluation.lexicons import wordnet
 from .data import Data
 from .flow import Candidates, chain_of
@@ -35,6 +36,7 @@ from .plan import Plan
 from .plugins import load_catalogue
 from .store import Role, Stage
 from .workers import Workers, jobs
+from ..method.writer import load_writer, writer_card
 from ..reward.judge import read_card
 from ..settings import Optimising, Settings, Training, Validating
 
@@ -260,7 +262,9 @@ def fetch_all(settings: Settings) -> list[str]:
     names = [settings.judge_model, *([settings.second_judge] if settings.fit_below else [])]
     cards = [read_card(name) for name in names if name not in {"none", *load_catalogue(settings.plugin).rewards}]
     for card in cards:
-        pinned(card.model, card.revision)
+        card.states(cache_dir=settings.cache_dir)
+        if card.within(writer_card()) and not uses_gpu():  # the ready writer needs no further download
+            load_writer(cache_dir=settings.cache_dir)
     pipeline = Pipeline(replace(settings, download=True))
     for name in pipeline.plan.revisions:
         refresh(name)

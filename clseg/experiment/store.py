@@ -203,15 +203,19 @@ def in_use(store: Store, run: str, keys: list[str]) -> Iterator[None]:
         yield
 
 # %% ../../nbs/3_experiments/05_store.ipynb #91f56eac
+_OF_MODELS = ("states/*", "int8/*")
+
+
 def _ours(store: Store, pattern: str) -> list[Path]:
-    """The matching paths that are named by a key, a run's hash, or that of a judge's hidden states."""
-    named = re.compile(r"[0-9a-f]{16}" if pattern == "states/*" else r"[\w-]+-[0-9a-f]{16,20}(\.json)?")
+    """The matching paths that are named by a key, a run's hash, or that of hidden states or of a quantised model."""
+    named = re.compile(r"[0-9a-f]{16}" if pattern in _OF_MODELS else r"[\w-]+-[0-9a-f]{16,20}(\.json)?")
     return [path for path in sorted(store.root.glob(pattern)) if named.fullmatch(path.name) and not path.is_symlink()]
 
 
 def _check_is_cache(store: Store) -> None:
     emptied = all(path.parent.name == "locks" for path in store.root.rglob("*") if path.is_file())
-    if not (_ours(store, "*/*") or _ours(store, "states/*") or (store.root / "locks" / "prune").exists() or emptied):
+    has_ours = any(_ours(store, pattern) for pattern in ("*/*", *_OF_MODELS))
+    if not (has_ours or (store.root / "locks" / "prune").exists() or emptied):
         raise InputError(f"{store.root}: holds other files and no stages, so it is not a clseg cache")
 
 
@@ -221,7 +225,7 @@ class Stored:
 
     path: Path
     name: str
-    state: str  # done, partial or damaged; or states, for a judge's hidden states
+    state: str  # done, partial or damaged; states, for a judge's hidden states; int8, for a quantised model
     size: int
     days: float  # since it was last used
 
@@ -230,7 +234,8 @@ def entries(store: Store) -> list[Stored]:
     """Every stage in the cache, finished or not."""
     _check_is_cache(store)
     rows = []
-    for folder in filter(Path.is_dir, [*_ours(store, "done/*"), *_ours(store, "partial/*"), *_ours(store, "states/*")]):
+    found = [path for pattern in ("done/*", "partial/*", *_OF_MODELS) for path in _ours(store, pattern)]
+    for folder in filter(Path.is_dir, found):
         state = "damaged" if folder.parent.name == "done" and damage(folder) else folder.parent.name
         name = (read_record(folder) or {}).get("name", "")
         size = sum(path.stat().st_size for path in files_in(folder).values())
@@ -254,7 +259,7 @@ def prune(store: Store, days: float) -> list[Stored]:
                 needed.update(read_versioned(claim)["keys"])
         old = [e for e in entries(store) if (e.days >= days or e.state == "damaged") and e.path.name not in needed]
         for leftover in _ours(store, "trash/*"):
-            if leftover.name.startswith(("done-", "partial-", "states-")):
+            if leftover.name.startswith(("done-", "partial-", "states-", "int8-")):
                 shutil.rmtree(leftover, ignore_errors=True)
         for jobs in _ours(store, "workers/run-*"):  # left by a run that was killed
             with suppress(Timeout), FileLock(jobs / "alive", timeout=0):

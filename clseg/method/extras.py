@@ -18,12 +18,11 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError, derive_seed
-from ..data.story import Story
+from ..data.story import Candidate, Story
 from ..engine.classifiers import contradicts
 from ..engine.models import Model, load_classifier
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer
-from .negatives import Candidate
 from .objectives import ObjectiveRow
 from .preferences import Filter, Kind, Positives, PreferenceExample
 from .sentiment import Labeller

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from ..basics import InputError, shipped
 from ..data.join import endings_per_story
-from ..data.story import Story, fingerprint
+from ..data.story import Candidate, Story, fingerprint
 from ..data.text import words
 from .counterfactual import Completer
 from .generators import copies
-from .negatives import Candidate, is_usable, written_for
+from .negatives import is_usable, written_for
 from .sentiment import Labeller
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #e47641e3

@@ -16,13 +16,13 @@ from typing import Any
 
 from ..basics import InputError, unknown
 from ..data.readers import as_stories
-from ..data.story import Story
+from ..data.story import Candidate, Story
 from ..engine.classifiers import contradicts, embed
 from ..engine.models import Model, load_classifier, load_encoder, load_model
 from ..engine.tokens import Tokenizer
 from .extras import EXTRA_FILTERS, EXTRA_NEGATIVES
 from .generators import generate
-from .negatives import Candidate, counterfactual_rewriting, generic, reverse_sentiment, shuffled_order
+from .negatives import counterfactual_rewriting, generic, reverse_sentiment, shuffled_order
 from clseg.method.preferences import (
     Filter,
     Kind,

@@ -23,6 +23,7 @@ import numpy as np
 
 from ..basics import FORMAT, InputError, notice, plain_fields, write_json, write_jsonl, write_text
 from ..data.readers import preference_rows
+from ..data.story import Candidate
 from ..engine.decoding import save_decoding
 from ..engine.models import hardware
 from ..evaluation.measures import MEASURES, PerStory, distinct, inspect_negatives, overlap
@@ -32,7 +33,7 @@ from ..experiment.measuring import Variant
 from ..experiment.pipeline import Pipeline
 from ..experiment.store import Role, Stage, copy_model
 from ..experiment.tuning import validations_of, winner
-from ..method.negatives import Candidate, attach, is_usable
+from ..method.negatives import attach, is_usable
 from ..method.systems import COPIES, HARD, READY
 from ..migrations import migrated_settings
 from .runs import collapse, earlier_run, remove_ours, set_aside

@@ -4,74 +4,53 @@
 
 # %% auto #0
 __all__ = ['FAULTS', 'SHIPPED', 'JUDGE_FORMAT', 'Head', 'Card', 'folder_of', 'read_card', 'identity', 'save_judge', 'load_head',
-           'Diagnosis', 'diagnoses', 'is_copy', 'Judge']
+           'Diagnosis', 'diagnosis', 'is_copy', 'Judge']
 
 # %% ../../nbs/2_beyond/03_judge.ipynb #f416fac3
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
-from torch import Tensor
-from torch.nn.functional import dropout, gelu
+from safetensors.numpy import load_file, save
 
 from ..basics import FORMAT, InputError, atomic, digest, read_versioned, shipped, write_json
 from ..data.story import Story, fingerprint
 from ..data.text import split_sentences
-from ..engine.loading import check_available, pinned
-from ..engine.models import load_causal
+from ..engine.quantised import QuantisedModel, uses_gpu
+from ..engine.quantising import INT8_FORMAT, converted
 from ..engine.states import StateCache
+from ..settings import Settings
 
 # %% ../../nbs/2_beyond/03_judge.ipynb #e2b71977
 FAULTS = ("order", "causal", "sentiment", "identity", "repetition", "unrelated", "fluency")
 
 
-class Head(torch.nn.Module):
-    """From each ending's [tokens, layers, width] states to logits: wrong, weak, good; then any faults, and generic."""
+def _gelu(values: np.ndarray) -> np.ndarray:
+    return values * (1 + np.vectorize(math.erf)(values / math.sqrt(2))) / 2
 
-    centre: Tensor
-    spread: Tensor
 
-    def __init__(self, layers: int, width: int, *, hidden: int = 64, names_faults: bool = False) -> None:
-        super().__init__()
-        self.shape = layers, width
-        self.faults = FAULTS if names_faults else ()
-        self.register_buffer("centre", torch.zeros(self.shape))
-        self.register_buffer("spread", torch.ones(self.shape))
-        self.each = torch.nn.Linear(layers * width, hidden)
-        self.last = torch.nn.Linear(layers * width, hidden)
-        self.out = torch.nn.Linear(3 * hidden, 3 + names_faults * (len(FAULTS) + 1))
+class Head:
+    """From an ending's [tokens, layers, width] states to logits: wrong, weak, good; then any faults, and generic."""
 
-    @classmethod
-    def of(cls, weights: dict[str, Tensor]) -> "Head":
-        """The head with these weights."""
-        layers, width = weights["centre"].shape
-        with torch.device("meta"):
-            head = cls(layers, width, hidden=len(weights["each.bias"]), names_faults=len(weights["out.bias"]) > 3)
-        head.load_state_dict({name: value.float() for name, value in weights.items()}, assign=True)
-        return head.eval()
+    def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
+        self.weights = {name: np.asarray(value, np.float32) for name, value in weights.items()}
+        self.shape = self.weights["centre"].shape
+        outputs = len(self(np.zeros((1, *self.shape))))
+        self.faults = {3: (), 4 + len(FAULTS): FAULTS}[outputs]
 
-    def forward(self, states: Sequence[Tensor]) -> Tensor:
-        lengths = torch.tensor([len(each) for each in states])
-        tokens = torch.cat([*states]).float().sub_(self.centre).div_(self.spread).flatten(1)
-        if self.training:  # dropout, from a few masks, since drawing one for each token would take most of the time
-            masks = dropout(torch.ones(32, tokens.shape[1]), 0.4)
-            tokens *= masks[torch.randint(32, (len(tokens),))]
-        seen = gelu(self.each(tokens))
-        pooled = [torch.segment_reduce(seen, how, lengths=lengths) for how in ("mean", "max")]
-        found = torch.cat([*pooled, gelu(self.last(tokens[lengths.cumsum(0) - 1]))], 1)
-        return self.out(dropout(found, 0.1, self.training))
+    def _linear(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return np.einsum("...i,oi->...o", rows, self.weights[f"{name}.weight"]) + self.weights[f"{name}.bias"]
 
-    @torch.no_grad()
-    def logits(self, states: Sequence[Tensor]) -> Tensor:
-        """The same for any number of endings, without gradients."""
-        batches = [self(states[at : at + 256]) for at in range(0, len(states), 256)]
-        return torch.cat([torch.empty(0, self.out.out_features), *batches])
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        tokens = ((states - self.weights["centre"]) / self.weights["spread"]).reshape(len(states), -1)
+        seen = _gelu(self._linear("each", tokens))
+        return self._linear("out", np.concatenate([seen.mean(0), seen.max(0), _gelu(self._linear("last", tokens[-1]))]))
 
 # %% ../../nbs/2_beyond/03_judge.ipynb #c2d935d0
 SHIPPED = ("large", "small", "second")
@@ -88,10 +67,14 @@ class Card:
 
     def files(self, weights: bool = True) -> Path:
         """The model's folder on this machine, downloaded if need be. Without `weights`, only its configuration."""
+        from clseg.engine.loading import pinned
+
         return pinned(self.model, self.revision, weights)
 
     def check_available(self) -> None:
         """Raise `NotFetched` unless the weights are on this machine or the hub answers. They are not downloaded."""
+        from clseg.engine.loading import check_available
+
         if Path(self.model).is_dir():
             self.files()
         else:
@@ -103,11 +86,28 @@ class Card:
             return False
         return set(self.layers) <= set(other.layers)
 
-    def states(self, bf16: bool = False, cache_dir: Path | None = None) -> StateCache:
-        """The model's hidden states at these layers. With a `cache_dir`, they are kept on disk."""
-        key = digest(FORMAT, self, "bfloat16" if bf16 else "float32")[:16]
-        folder = cache_dir.expanduser() / "states" / key if cache_dir else None
-        return StateCache(partial(load_causal, self.model, self.revision, max(self.layers)), self.layers, bf16, folder)
+    def states(
+        self, bf16: bool = False, int8: bool = True, cache_dir: str | Path = Settings.cache_dir, keep: bool = False
+    ) -> StateCache:
+        """The model's hidden states at these layers, which it may `keep` on disk. It is fetched now, and loaded later.
+
+        On a GPU it is in half precision. A CPU has it in eight bits if `int8` and the kind of model allow that.
+        """
+        root = Path(cache_dir).expanduser()
+
+        def folder(precision: str) -> Path | None:
+            return root / "states" / digest(FORMAT, self, precision)[:16] if keep else None
+
+        if int8 and not uses_gpu() and (files := converted(self.model, self.revision, root, max(self.layers))):
+            return StateCache(partial(QuantisedModel(files).states, self.layers), folder(f"int8 {INT8_FORMAT}"), 8)
+        from clseg.engine.classifiers import model_reader
+        from clseg.engine.models import load_causal
+
+        self.files()
+        read = model_reader(partial(load_causal, self.model, self.revision, max(self.layers)), self.layers, bf16)
+        if uses_gpu():
+            return StateCache(read, folder("half"), 256)
+        return StateCache(read, folder("bfloat16" if bf16 else "float32"))
 
 
 def folder_of(name: str | Path) -> Path:
@@ -136,7 +136,7 @@ def identity(name: str | Path) -> str:
 def save_judge(folder: Path, card: Card, head: Head, about: dict[str, Any]) -> None:
     """Write a judge's two files. `about` is for people: what it was fitted to, and how well."""
     with atomic(folder / "head.safetensors") as scratch:
-        scratch.write_bytes(save({name: value.half() for name, value in head.state_dict().items()}))
+        scratch.write_bytes(save({name: value.astype(np.float16) for name, value in head.weights.items()}))
     write_json(folder / "judge.json", {"format": JUDGE_FORMAT, "card": asdict(card), **about})
 
 
@@ -144,8 +144,8 @@ def load_head(name: str | Path) -> Head:
     """A judge's head."""
     path = folder_of(name) / "head.safetensors"
     try:
-        return Head.of(load_file(path))
-    except (SafetensorError, KeyError, RuntimeError, ValueError):
+        return Head(load_file(path))
+    except (SafetensorError, KeyError, TypeError, ValueError):
         raise InputError(f"{path}: damaged, or not the head of a judge") from None
 
 # %% ../../nbs/2_beyond/03_judge.ipynb #408447fd
@@ -163,16 +163,13 @@ class Diagnosis(NamedTuple):
         return {name: value for name, value in labels.items() if value is not None} | self.faults
 
 
-def diagnoses(head: Head, states: Sequence[Tensor]) -> list[Diagnosis]:
-    """What the head makes of each ending's states."""
-    logits = head.logits(states)
-    labels = 100 * logits[:, :3].softmax(1)
-    wrong, weak, good = labels.unbind(1)
-    faults = wrong[:, None] * logits[:, 3:-1].sigmoid()
-    specific = 1 - logits[:, -1].sigmoid() if head.faults else 1
-    fit = (good + weak * specific / 2).clamp(max=100)
-    named = [dict(zip(head.faults, row, strict=True)) for row in faults.tolist()]
-    return list(map(Diagnosis, fit.tolist(), good.tolist(), wrong.tolist(), named))
+def diagnosis(head: Head, states: np.ndarray) -> Diagnosis:
+    """What the head makes of an ending's states."""
+    logits = head(states)
+    wrong, weak, good = (100 * np.exp(logits[:3] - np.logaddexp.reduce(logits[:3]))).tolist()
+    *chances, generic = np.exp(-np.logaddexp(0, -logits[3:])).tolist() or [0.0]  # the sigmoid
+    faults = {name: wrong * chance for name, chance in zip(head.faults, chances, strict=True)}
+    return Diagnosis(min(100.0, good + weak * (1 - generic) / 2), good, wrong, faults)
 
 
 def is_copy(story: Story, ending: str) -> bool:
@@ -192,12 +189,11 @@ class Judge:
     states: StateCache
 
     @classmethod
-    def load(cls, name: str | Path = "large", bf16: bool = False, cache_dir: Path | None = None) -> "Judge":
-        """The judge of this name, or in this folder. Its model is fetched now, and loaded when first needed."""
+    def load(cls, name: str | Path = "large", **options: Any) -> "Judge":
+        """The judge of this name, or in this folder. `options` are those of `Card.states`."""
         head = load_head(name)
         card = read_card(name)
-        card.files()
-        return cls(card, head, card.states(bf16, cache_dir))
+        return cls(card, head, card.states(**options))
 
     def _by_definition(self, story: Story, ending: str) -> Diagnosis | None:
         if not fingerprint(ending):
@@ -214,7 +210,7 @@ class Judge:
         to_read = [(story, text) for story, text, known in asked if not known]
         found: dict[tuple[str, str], Diagnosis] = {}
         for batch in self.states.batches([story for story, _ in to_read], [text for _, text in to_read], name):
-            found.update(zip(batch, diagnoses(self.head, list(batch.values())), strict=True))
+            found |= {key: diagnosis(self.head, states) for key, states in batch.items()}
         return [known or found[story.prompt, text.strip()] for story, text, known in asked]
 
     def __call__(self, stories: Sequence[Story], endings: Sequence[str]) -> list[float]:

@@ -12,9 +12,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Protocol
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..basics import InputError, digest
 from ..data.join import join_endings
@@ -24,6 +22,10 @@ from ..data.story import Story
 from .judge import SHIPPED, Diagnosis, Judge, folder_of, identity
 
 # %% ../../nbs/2_beyond/04_rewards.ipynb #129b17cb
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
 class Reward(Protocol):
     """A score for each story's ending. More is better."""
 
@@ -53,11 +55,11 @@ def _row(reward: str | Path | Reward) -> str | Path | Reward:
     return REWARDS.get(reward, reward) if isinstance(reward, str) else reward
 
 
-def load_reward(reward: str | Path | Reward, bf16: bool = False) -> Reward:
-    """The reward for a row's name, a judge's folder or a function. `bf16` lets a judge compute in bfloat16."""
+def load_reward(reward: str | Path | Reward, **options: Any) -> Reward:
+    """The reward for a row's name, a judge's folder or a function. `options` say how a judge computes."""
     row = _row(reward)
     if isinstance(row, str | Path):
-        return Judge.load(row, bf16)
+        return Judge.load(row, **options)
     return row if isinstance(row, Judge) else partial(_checked, row)
 
 # %% ../../nbs/2_beyond/04_rewards.ipynb #41b9e689
@@ -75,14 +77,14 @@ def reward_label(name: str | Path) -> str:
 
 
 @lru_cache(maxsize=1)
-def _last_judge(folder: str | Path, version: str, bf16: bool) -> Judge:
-    return Judge.load(folder, bf16)
+def _last_judge(folder: str | Path, version: str, bf16: bool, int8: bool) -> Judge:
+    return Judge.load(folder, bf16=bf16, int8=int8)
 
 
-def cached_reward(reward: str | Path | Reward, bf16: bool = False) -> Reward:
+def cached_reward(reward: str | Path | Reward, bf16: bool = False, int8: bool = True) -> Reward:
     """`load_reward`, but a judge stays loaded until another is asked for, or its files change."""
     row = _row(reward)
-    return _last_judge(row, identity(row), bf16) if isinstance(row, str | Path) else load_reward(row)
+    return _last_judge(row, identity(row), bf16, int8) if isinstance(row, str | Path) else load_reward(row)
 
 # %% ../../nbs/2_beyond/04_rewards.ipynb #f5778e9c
 def diagnose_with(reward: Reward, stories: Sequence[Story], endings: Sequence[str], name: str = "") -> list[Diagnosis]:
@@ -101,26 +103,33 @@ def _with_endings(stories: Any, endings: Any) -> tuple[list[Story], list[str]]:
     return read, [story.ending for story in read]
 
 
-def judge(stories: Sequence[Story], endings: Any = None, model: str | Path | Reward = "large") -> list[float]:
+def judge(
+    stories: Sequence[Story], endings: Any = None, model: str | Path | Reward = "large", int8: bool = True
+) -> list[float]:
     """How well each ending fits its story, from 0 to 100. `endings` defaults to the stories' own.
 
     `model` is `large`, `small`, `second` or a folder from `clseg judge-train`, and the last one used stays loaded. It
-    may also be your own function of stories and endings, which returns a number for each.
+    may also be your own function of stories and endings, which returns a number for each. On a CPU a judge is
+    quantised, unless `int8` is false.
     """
     stories, texts = _with_endings(stories, endings)
-    reward = cached_reward(model)
+    reward = cached_reward(model, int8=int8)
     if isinstance(reward, Judge):
         warn_if_not_english(stories)
     return reward(stories, texts)
 
 
-def diagnose(stories: Sequence[Story], endings: Any = None, model: str | Path = "large") -> pd.DataFrame:
+def diagnose(
+    stories: Sequence[Story], endings: Any = None, model: str | Path = "large", int8: bool = True
+) -> "DataFrame":
     """A row for each ending: its fit, and then the chance of each fault, all from 0 to 100.
 
     The arguments are those of `judge`. The table's `attrs["judge"]` names the judge.
     """
+    import pandas as pd
+
     stories, texts = _with_endings(stories, endings)
-    reward = cached_reward(model)
+    reward = cached_reward(model, int8=int8)
     if not (isinstance(reward, Judge) and reward.head.faults):
         raise InputError(f"the judge '{model}' has learnt no faults; use clseg.judge, or train it with --stories too")
     warn_if_not_english(stories)
