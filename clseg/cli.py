@@ -180,7 +180,8 @@ def study_rate(
         timeout: Seconds to wait for a reply.
         retries: After a rate limit, time-out or server error.
     """
-    from clseg.report.rater import Endpoint, rate_study
+    from clseg.report.rater import rate_study
+    from clseg.reward.service import Endpoint
 
     if parallel < 1 or not 0 < timeout < 1e6 or retries < 0:
         raise InputError("--parallel and --timeout must be above 0, and --retries at least 0")
@@ -207,6 +208,10 @@ def bench(
     cloze: str = "",
     random_weights: Annotated[list[Literal["medium", "toy"]] | None, AT_MOST_ONE] = None,
     whole_run: Annotated[list[Int] | None, AT_MOST_ONE] = None,
+    gguf: str = "",
+    judged: Int = 0,
+    online: Path | None = None,
+    seconds: float = 240,
     json: bool = False,
 ) -> None:
     """Measure speed and memory against other ways to do the same work.
@@ -217,6 +222,10 @@ def bench(
         cloze: The Story Cloze file of `rounding`; by default the sample.
         random_weights: A random GPT-2, which needs no network; medium if no size follows.
         whole_run: Time all but the models in a paper run on this many stories; 78,530 if no number follows.
+        gguf: Race `clseg end` on `batch` stories against llama.cpp, which gets this export of the writer.
+        judged: Race `clseg judge` on this many endings against itself in float32.
+        online: Race training on a reward against TRL, with SST-2 from this folder. The curves come as JSON.
+        seconds: The CPU time of each of TRL's runs.
     """
     from clseg.bench import contests
 
@@ -224,6 +233,23 @@ def bench(
         from clseg.bench import whole
 
         print_json(whole.whole_run(contests.read_corpus(stories), whole_run[0] if whole_run else 78_530))
+        return
+    if online:
+        from clseg.bench.online import bench_online
+
+        print_json(bench_online(online, model, seconds))
+        return
+    if gguf or judged:
+        from clseg.bench.writer import bench_judge, bench_writer
+
+        corpus = contests.read_corpus(stories)
+        found = bench_judge(corpus, judged) if judged else []
+        found += bench_writer(corpus[: batch + 1], gguf, repeats) if gguf else []
+        rows = [vars(row) | {"ratio": row.ratio} for row in found]
+        if json:
+            print_json(rows)
+        else:
+            print(contests.rows_as_text(rows))
         return
     size = "" if random_weights is None else (random_weights or ["medium"])[0]
     result = contests.bench(model, stories, batch, repeats, size, only, cloze)
@@ -246,6 +272,7 @@ COMMANDS: dict[str, Any] = {
     "judge-train": commands.judge_train,
     "judge-check": commands.judge_check,
     "writer-train": commands.writer_train,
+    "export": commands.export,
     "bench": bench,
     "cache": cache,
 }

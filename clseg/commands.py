@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Int', 'Columns', 'ContextsOnly', 'Chat', 'Changes', 'CacheDir', 'Int8', 'SEVERAL', 'JudgeName', 'MayBeDash', 'parsed',
-           'print_json', 'stories', 'score', 'cloze', 'generate', 'end', 'writer_train', 'judge', 'judge_train',
-           'judge_check']
+           'print_json', 'stories', 'score', 'cloze', 'generate', 'end', 'export', 'writer_train', 'judge',
+           'judge_train', 'judge_check']
 
 # %% ../nbs/6_appendix/22_commands.ipynb #0c2faa06
 import json
@@ -52,6 +52,13 @@ def parsed(changes: Changes) -> dict[str, Any]:
 def print_json(value: Any) -> None:
     """One JSON value, indented."""
     print(json.dumps(value, ensure_ascii=False, indent=1))
+
+
+def _rounded(score: float, reward: Any) -> float:
+    """A judge's scale is known, and another reward's is not."""
+    from clseg.reward.judge import Judge
+
+    return round(score, 1) if isinstance(reward, Judge) else float(f"{score:.6g}")
 
 
 def _print_lines(rows: Iterable[Any]) -> None:
@@ -131,7 +138,7 @@ def generate(
     Args:
         best_of: Return the best of this many endings.
         candidates: Add them all with their fit, the greedy one first.
-        judge: Which judge chooses: large (the default), small, second, or a folder.
+        judge: Which reward chooses; by default the judge large.
         verifier: Let this NLI model choose instead.
     """
     from clseg.data.readers import read_stories
@@ -147,7 +154,7 @@ def generate(
     from clseg.engine.stopping import warn_of_long_endings
     from clseg.method import generators
     from clseg.method.writer import load_generator
-    from clseg.reward.rewards import load_reward, reward_label
+    from clseg.reward.rewards import named
 
     needs_torch = bool(verifier) or options.get("decoding", "greedy") not in QUANTISED_RULES
     generator = load_generator(model, chat, int8 and not needs_torch)
@@ -163,22 +170,23 @@ def generate(
         assert isinstance(generator, generators.ModelGenerator)
         reward = verified_likelihood(generator.model, generator.tokenizer, verifier)
     else:
-        reward = load_reward(judge or "large", bf16=config.bf16, int8=int8)
-    origin = {} if verifier else {"chosen_by": reward_label(judge or "large")}
+        chooser = named(judge or "large")
+        reward = chooser.load(bf16=config.bf16, int8=int8)
+    origin = {} if verifier else {"chosen_by": chooser.label}
     for offered in generators.best_of_n(generator, read, best_of, reward, config, "writing"):
         best = generators.best_first(offered)[0]
         row: dict[str, Any] = {"id": best.id, "ending": best.text} | origin
         if candidates:
-            row["candidates"] = [{"ending": each.text, "fit": round(each.reward or 0.0, 1)} for each in offered]
+            row["candidates"] = [{"ending": each.text, "fit": _rounded(each.reward or 0.0, reward)} for each in offered]
         _print_lines([row])
 
 # %% ../nbs/6_appendix/22_commands.ipynb #9cb1dd5b
 def _stories_in(path: Path) -> list[str]:
     from clseg.data.readers import read_stories
-    from clseg.data.tables import TABLES, numbered_lines
+    from clseg.data.tables import TABLES, numbered_lines, suffix_of
     from clseg.data.text import split_sentences
 
-    if path.suffix.lower() in TABLES:
+    if suffix_of(path) in TABLES:
         return [story.prompt for story in read_stories(path, contexts_only=True)]
     whole = "\n".join(line for _, line in numbered_lines(path))
     found = []
@@ -225,20 +233,48 @@ def end(
         best_of: Choose among this many endings.
         candidates: Show them all with their fit, the best first.
         seed: Another seed gives other samples.
-        judge: large, small, second, or a folder.
+        judge: large, small, second, a judge's folder, or any other reward.
         writer: A folder from clseg writer-train.
     """
     texts = _story_texts(text)
 
     from clseg.method.writer import end, ranked_endings
+    from clseg.reward.judge import Judge
+    from clseg.reward.rewards import cached_reward
 
     for story in texts:
         if candidates:
             ranked = ranked_endings(story, best_of, seed, judge, writer, int8)
-            lines = [f"{each.reward:3.0f}  {each.text}" for each in ranked] + [""] * (len(texts) > 1)
+            style = "3.0f" if isinstance(cached_reward(judge, int8=int8), Judge) else "9.4g"
+            lines = [f"{each.reward:{style}}  {each.text}" for each in ranked] + [""] * (len(texts) > 1)
         else:
             lines = [end(story, best_of, seed=seed, judge=judge, writer=writer, int8=int8)]
         print(*lines, sep="\n", flush=True)
+
+
+def export(
+    source: Path,
+    /,
+    *,
+    out: Path,
+    format: Literal["transformers", "adapter", "gguf"] = "transformers",
+    licence: Annotated[str, Parameter(alias="--license")] = "",
+    llama_cpp: Path | None = None,
+    quantisation: Literal["q8_0", "f16", "bf16", "f32"] = "q8_0",
+) -> None:
+    """Write a trained model, with its card, for use without clseg.
+
+    Args:
+        source: One of a run's models, such as runs/prompts/models/hard, or a writer's folder.
+        out: A new folder.
+        licence: The card's licence, in place of the base model's.
+        llama_cpp: For gguf, a checkout of llama.cpp.
+        quantisation: For gguf, the type of the weights.
+    """
+    from clseg.report import exporting
+
+    exporting.export(source, out.expanduser().absolute(), format, licence, llama_cpp, quantisation)
+    print(out)
 
 
 def writer_train(
@@ -301,7 +337,7 @@ def judge(
     columns: Columns = None,
     contexts_only: ContextsOnly = False,
     endings: Annotated[str | None, MayBeDash] = None,
-    model: JudgeName = "large",
+    model: str = "large",
     int8: Int8 = True,
 ) -> None:
     """Give each ending's fit to its story and the chance of each fault, as JSON Lines.
@@ -309,6 +345,7 @@ def judge(
     Args:
         file: The stories, or - for standard input.
         endings: Judge the endings in this file, or in -, and not the stories' own.
+        model: large, small, second, a judge's folder, or any other reward.
     """
     from clseg.data.join import join_endings
     from clseg.data.readers import read_finished, read_stories
@@ -328,14 +365,15 @@ def judge(
         texts = [story.ending for story in read]
 
     from clseg.data.language import warn_if_not_english
-    from clseg.reward.rewards import diagnose_with, load_reward, reward_label
+    from clseg.reward.rewards import diagnose_with, named
 
-    warn_if_not_english(read)
-    found = diagnose_with(load_reward(model, int8=int8), read, texts, "judging")
-    label = reward_label(model)
-    for story, each in zip(read, found, strict=True):
-        scores = {name: round(value, 1) for name, value in each.scores().items()}
-        _print_lines([{"id": story.id, **scores, "judge": label}])
+    chosen = named(model)
+    if chosen.judges:
+        warn_if_not_english(read)
+    reward = chosen.load(int8=int8)
+    for story, each in zip(read, diagnose_with(reward, read, texts, "judging"), strict=True):
+        scores = {name: _rounded(value, reward) for name, value in each.scores().items()}
+        _print_lines([{"id": story.id, **scores, "judge": chosen.label}])
 
 # %% ../nbs/6_appendix/22_commands.ipynb #01686a47
 def judge_train(

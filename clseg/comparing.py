@@ -18,7 +18,7 @@ from .data.corpora import downloads
 from .data.ending_sources import Lookup, ending_rows
 from .data.join import endings_by_id
 from .data.language import warn_if_not_english
-from .data.readers import read_finished
+from .data.readers import read_finished, read_stories
 from .data.story import Story, fingerprint, shuffled
 from .data.tables import clean
 from .experiment.data import Data
@@ -30,6 +30,7 @@ from .method.systems import COPIES, describe
 from .migrations import chosen_by
 from .notebook import holding, publish
 from .report.runs import GIVEN, Run, earlier_run
+from .reward.rewards import with_reward_names
 from .settings import Settings
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #3b21f5ce
@@ -131,12 +132,12 @@ def _pipeline(settings: Settings, stories: list[Story], given: Sequence[Given], 
         for each in given:
             variant = given_variant(plan, each.name, GIVEN, [each.endings[story.id] for story in stories], each.about)
             systems.append(replace(variant, chosen_by=", ".join(each.chosen_by)))
-        systems += [copy_baseline(plan, name) for name in COPIES]
+        systems += [copy_baseline(plan, name) for name in COPIES if not settings.measures]
     return Pipeline(settings, plan, systems, baseline)
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #3fdadde5
 USED = ["columns", "max_test", "max_judged", "judge_model", "primary", "nli_model", "recipe", "case_ids", "plugin"]
-USED += ["second_judge", "bf16", "cache_dir", "download"]
+USED += ["second_judge", "measures", "contexts_only", "bf16", "cache_dir", "download"]
 
 
 def compare(
@@ -151,10 +152,12 @@ def compare(
     """
     if unused := changes.keys() - {*USED}:
         raise InputError(f"compare does not use the setting {min(unused)}; it takes {', '.join(USED)}")
-    settings = Settings.parsed(changes)
+    settings = Settings.parsed(with_reward_names(changes, changes.get("cache_dir", Settings.cache_dir)))
     source = stories.path if isinstance(stories, Run) else stories
     if isinstance(source, str | os.PathLike) and is_run(Path(source).expanduser()):
         read = Run(Path(source).expanduser()).stories
+    elif settings.contexts_only:
+        read = read_stories(source, settings.columns, contexts_only=True)
     else:
         read = [entry.story for entry in read_finished(source, settings.columns)]
     given = read_sources(read, endings)
@@ -167,7 +170,8 @@ def compare(
     baseline = baseline or default_baseline(given)
     if baseline not in names:
         raise unknown("baseline", baseline, names)
-    warn_if_not_english(shared)
+    if not settings.measures:
+        warn_if_not_english(shared)
     used = shuffled(shared, 0, "subset")[: settings.max_test or None]  # max_judged takes the first of them
     pipeline = _pipeline(settings, used, given, baseline)
     pipeline.data.counts["stories"] = {"read": len(read), "ended by every source": len(shared), "used": len(used)}

@@ -16,9 +16,10 @@ from typing import Any
 
 from .basics import InputError, digest, plain_fields, progress_style, shipped, write_jsonl, write_text
 from .data.corpora import locate
-from .data.readers import TABLES, read_finished
+from .data.readers import TABLES, read_entries, read_finished
 from .experiment.presets import default_out, load_settings
 from .report.runs import Run, earlier_run, publishing
+from .reward.rewards import with_reward_names
 from .settings import Settings
 
 # %% ../nbs/3_experiments/15_launching.ipynb #8bc6fe2f
@@ -84,10 +85,9 @@ def without_progress_bars(notebook: Any) -> Any:
 
 # %% ../nbs/3_experiments/15_launching.ipynb #2bfe3fe3
 def _as_file(stories: Any, settings: Settings) -> str:
-    rows = [
-        plain_fields(e.story) | ({"split": e.split} if e.split else {})
-        for e in read_finished(stories, settings.columns)
-    ]
+    columns = settings.columns
+    entries = read_entries(stories, columns, True) if settings.contexts_only else read_finished(stories, columns)
+    rows = [plain_fields(each.story) | ({"split": each.split} if each.split else {}) for each in entries]
     path = Path(settings.cache_dir).expanduser() / "stories" / f"{digest(rows)[:20]}.jsonl"
     write_jsonl(path, rows)
     return str(path)
@@ -107,8 +107,10 @@ def _check_files(settings: Settings) -> None:
 def run(preset: str = "sample", out: str | Path | None = None, **changes: Any) -> Run:
     """Run an experiment through papermill and return its folder. `changes` are settings that override the preset's.
 
-    The setting `stories` may also be a list of stories, a DataFrame or a `Dataset`.
+    The setting `stories` may also be a list of stories, a DataFrame or a `Dataset`, and `judge_model` and
+    `second_judge` whatever `clseg.judge` takes as its `model`.
     """
+    changes = with_reward_names(changes, changes.get("cache_dir") or load_settings(preset).cache_dir)
     if not isinstance(changes.get("stories"), str | os.PathLike | None):
         stories = changes.pop("stories")
         changes |= {"stories": _as_file(stories, load_settings(preset, **changes)), "columns": ""}

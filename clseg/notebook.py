@@ -31,7 +31,7 @@ from .experiment.presets import default_out, load_settings
 from .experiment.store import Stage, in_use
 from .experiment.tuning import validations_of
 from .report.page import write_report
-from .report.results import claim, data_counts, manifest, negative_quality, write_results
+from .report.results import claim, data_counts, filter_counts, manifest, negative_quality, write_results
 from .report.runs import Run, earlier_run, publishing
 
 # %% ../nbs/3_experiments/14_notebook.ipynb #523f69f0
@@ -91,7 +91,8 @@ class Experiment:
             if forecast.tokenizer.chat_template and not is_chat_model(forecast.tokenizer):
                 advice = "If it is instruction-tuned, set chat to true."
                 warnings.warn(f"{settings.model} has a chat template. {advice}", stacklevel=1)
-        warn_if_not_english(plan.data.scored)
+        if not settings.measures:
+            warn_if_not_english(plan.data.scored)
         self._clock = Clock(costs)
 
     def _build(self, stages: Iterable[Stage]) -> None:
@@ -127,7 +128,7 @@ class Experiment:
     def sample_negatives(self) -> pd.DataFrame:
         """Make the wrong endings."""
         self._build([*self.pipeline.negatives.values(), *filter(None, [self.pipeline.base_endings])])
-        return pd.DataFrame.from_dict(negative_quality(self.pipeline), orient="index")
+        return pd.DataFrame.from_dict(negative_quality(self.pipeline) or filter_counts(self.pipeline), orient="index")
 
     def train_systems(self) -> pd.DataFrame:
         """Run SCL for every system and the control."""

@@ -34,6 +34,9 @@ class DataSettings:
     download: bool = _setting(True, "Fetch missing corpora, models and WordNet. If false, the network is never tried.")
     stories: str = _setting("", "Your own stories, in place of ROCStories: a file, a folder or a hub dataset id.")
     columns: str = _setting("", "Which columns of `stories` hold what, as in `context=a+b,ending=c`.")
+    contexts_only: bool = _setting(
+        False, "`stories` are prompts, and need no endings. The control then trains on random rewards."
+    )
     eval_split: str = _setting("test", "The stories to score.", choices=("test", "val"))
     max_train: int = _setting(0, "Use this many training stories; 0 for all.")
     max_test: int = _setting(0, "Score this many stories; 0 for all.")
@@ -105,12 +108,15 @@ class PreferenceSettings:
     fit_below: float = _setting(
         0.0, "Keep only candidates with a lower fit than this, the worst first; 0 asks no judge.", most=100
     )
+    margin: float = _setting(
+        0.0, "With `best` positives and no `fit_below`: keep only candidates whose reward is this far below the best."
+    )
     length_gap: int = _setting(
         0, "Drop candidates more than this many words longer or shorter than the positives; 0 for none."
     )
     positives: tuple[str, ...] = _setting(
         ("gold",),
-        "What is pulled up: the gold ending, the best `sampled` candidate if it reaches `fit_below`, the teacher's.",
+        "What is chosen: the gold ending, the best `sampled` candidate (if it reaches `fit_below`), the teacher's.",
         choices=("gold", "best", "taught"),
     )
     teacher: str = _setting(
@@ -187,8 +193,9 @@ class Writing:
     decoding: str = _setting("greedy", "The rule for scored endings: greedy, beam, nucleus, authors or a plugin's.")
     stop: str = _setting(
         "sentence",
-        "Where written endings and negatives stop, if end-of-text does not come first.",
-        choices=("sentence", "line", "eos"),
+        "Where written endings and negatives stop, if end-of-text does not come first. "
+        "`verbatim` is `eos`, with any first token allowed and all white space kept.",
+        choices=("sentence", "line", "eos", "verbatim"),
     )
     max_new_tokens: int = _setting(40, "The most tokens in an ending.", above=0)
     beams: int = _setting(4, "The width of beam search.", above=0)
@@ -206,10 +213,13 @@ class DecodingSettings(Writing):
     negative_decoding: str = _setting("greedy", "How the negatives are written.")
     recipe: str = _setting("standard", "The metric recipe of the significance tests.", choices=("standard", "openmeva"))
     judge_model: str = _setting(
-        "large", "The reward: large, small, second, a folder from `clseg judge-train`, a plugin's reward, or none."
+        "large", "The reward: large, small, second, a judge's folder, any other reward or a sum of them, or none."
     )
     second_judge: str = _setting(
         "second", "What gives `fit` in its place where `judge_model` has trained a system or chosen its endings."
+    )
+    measures: tuple[str, ...] = _setting(
+        (), "Take only these, such as fit, kl, length, rougeL_f or a plugin's; if empty, all that are for stories."
     )
     primary: str = _setting(
         "fit", "The one measure that the verdict leads with, and that is corrected apart from the rest."
@@ -222,7 +232,9 @@ class DecodingSettings(Writing):
 class TrainingMachine:
     """The options of training that only decide how it is computed."""
 
-    micro_tokens: int = _setting(0, "Tokens in one forward pass; 0 means 768 on a CPU and 8,192 on a GPU.")
+    micro_tokens: int = _setting(
+        0, "Tokens in one forward pass; 0 means 768 on a CPU (256 for bfloat16 weights) and 8,192 on a GPU."
+    )
     gradient_checkpointing: bool = _setting(False, "Recompute activations to save memory.")
     checkpoint_seconds: float = _setting(300.0, "The time between training checkpoints.")
     report_to: tuple[str, ...] = _setting(

@@ -15,7 +15,7 @@ from clseg.data.story import CAKE
 from clseg.evaluation.checks import fault_accuracy, good_above, story_blind_attack
 from clseg.reward.judge import FAULTS, Diagnosis
 from clseg.reward.ratings import Rated
-from clseg.reward.rewards import reward_label
+from clseg.reward.rewards import named
 
 
 def test_diagnose_names_the_fault(fault_judge):
@@ -23,7 +23,7 @@ def test_diagnose_names_the_fault(fault_judge):
     table = clseg.diagnose([CAKE] * 4, endings, fault_judge)
     assert list(table) == ["fit", *FAULTS] and list(table.fit) == clseg.judge([CAKE] * 4, endings, fault_judge)
     assert list(table[list(FAULTS)].idxmax(axis=1)[:3]) == list(SIGNS) and table.iloc[3, 1:].max() < 20
-    assert table.attrs["judge"] == reward_label(fault_judge) and table.attrs["judge"].startswith("faults@")
+    assert table.attrs["judge"] == named(fault_judge).label and table.attrs["judge"].startswith("faults@")
     assert list(clseg.diagnose([], model=fault_judge)) == list(table)
 
 
@@ -57,7 +57,7 @@ def test_standard_input_gives_what_a_file_gives(piped, fault_judge, encoding):
     stories = clseg.read_stories(file)
     right = piped(b"", file)
     assert list(right[0]) == ["id", "fit", "good", "wrong", *FAULTS, "judge"]
-    assert right[0]["judge"] == reward_label(fault_judge)
+    assert right[0]["judge"] == named(fault_judge).label
     rows = [{"id": story.id, "context": story.context, "ending": story.ending} for story in stories]
     for text in file.read_text(), "\n".join(map(json.dumps, rows)), json.dumps(rows, indent=1):
         assert piped(text.encode(encoding), "-") == right
@@ -92,7 +92,7 @@ def test_a_report_has_tables_2_and_5_with_intervals(compared, fault_judge):
     assert mean == pytest.approx(75, abs=4) and 55 < low < mean - 5 < mean + 5 < high < 92
     assert float(five["mixed"]["conflicting"]) == pytest.approx(37.5, abs=5)
     assert float(five["copy_last"]["repetition"]) == 100 and float(five["copy_last"]["conflicting"]) == 0
-    label = reward_label(fault_judge)
+    label = named(fault_judge).label
     assert two["mixed"]["judge"] == label == compared.metrics["judges"]["fit"]
     assert json.loads((compared.path / "scores/mixed.json").read_text())["judges"] == {"fit": label}
     assert "Faults: worse rate of order faults" in compared.metrics["verdict"]["mixed"]

@@ -11,7 +11,7 @@ import clseg
 from clseg.data.story import CAKE
 from clseg.engine.decoding import RULES, write_endings
 from clseg.method.generators import ModelGenerator, best_first, best_of_n, copies, rewarded, sample
-from clseg.reward.rewards import REWARDS, diagnose_with, load_reward, reward_identity
+from clseg.reward.rewards import REWARDS, diagnose_with, load_reward, named
 from clseg.settings import Decoding
 
 
@@ -44,9 +44,9 @@ def test_a_new_reward_is_one_function_and_one_row(tiny, tiny_judge, monkeypatch)
     monkeypatch.setitem(REWARDS, "length", length)
     assert diagnose_with(load_reward("length"), [CAKE], ["Oh."])[0].scores() == {"fit": 3}
     assert list(diagnose_with(load_reward(tiny_judge), [CAKE], ["Oh."])[0].scores()) == ["fit", "good", "wrong"]
-    assert len({reward_identity(name) for name in ("length", "small", "large", tiny_judge)}) == 4
-    named, given = (clseg.generate(*tiny, [CAKE], best_of=4, reward=r, max_new_tokens=6) for r in ("length", length))
-    assert named == given
+    assert len({named(name).identity for name in ("length", "small", "large", tiny_judge)}) == 4
+    by_name, given = (clseg.generate(*tiny, [CAKE], best_of=4, reward=r, max_new_tokens=6) for r in ("length", length))
+    assert by_name == given
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -76,10 +76,12 @@ def test_any_function_is_a_generator():
 def test_best_of_takes_the_highest_reward_and_greedy_wins_a_tie(tiny, stories):
     options = {"stories": stories[:5], "max_new_tokens": 6}
     greedy = [" ".join(text.split()) for text in clseg.generate(*tiny, **options)]
-    tied = clseg.generate(*tiny, **options, best_of=4, reward=lambda stories, endings: [0] * len(endings))
+    tied = clseg.generate(*tiny, **options, best_of=4, reward=lambda stories, endings: [len(s.prompt) for s in stories])
     longest = clseg.generate(*tiny, **options, best_of=4, reward=length)
     assert tied == greedy != longest
     assert all(len(best) >= len(first) for best, first in zip(longest, greedy, strict=True))
+    with pytest.raises(clseg.InputError, match="gave 0 to all 20 candidates"):
+        clseg.generate(*tiny, **options, best_of=4, reward=lambda stories, endings: [0] * len(endings))
     assert clseg.generate(*tiny, [], best_of=4, reward=length) == []
 
 

@@ -83,6 +83,7 @@ EFFECTS = {
     "keep": (2, KEPT),
     "hardest": (True, KEPT),
     "fit_below": (50, {f"{step} hard_{kind}{end}" for kind in ("rs", "similar") for step, end in SORTING} | KEPT),
+    "margin": (2, set()),  # it counts only where pairs go by rank, as in test_prompts.py
     "length_gap": (2, {"positives", *(f"filter hard_{kind}: too_long_or_short" for kind in ("rs", "similar"))} | KEPT),
     "positives": ("gold,taught", {"positives"} | TRAIN),
     "teacher": ("not read while no positives are taught", set()),
@@ -121,7 +122,7 @@ def test_every_option_at_once_reaches_the_report(quick, tmp_path):
     assert len(losses["hard"]) == len(losses["control"]) == len(losses["dpo"])
     assert losses["dpo"][0]["dpo"] == pytest.approx(0.6931, abs=1e-3) and losses["hard"][0]["ranking"] > 0
     assert "What the filters kept" in (run.path / "report.html").read_text()
-    assert '"hard_objective": "ranking"' in (run.path / "models" / "hard" / "README.md").read_text()
+    assert "-p hard_negatives" in (run.path / "models" / "hard" / "README.md").read_text()
     assert {quick["verifier_model"], quick["embedding_model"]} <= set(run.manifest["revisions"])
 
 
@@ -135,9 +136,9 @@ def test_every_option_at_once_reaches_the_report(quick, tmp_path):
         ({"filters": "sr:repeats"}, "unknown kind of negative 'sr'"),
         ({"contrast": "gcl"}, "alters the context"),
         ({"contrast": "so", "hard_objective": "dpo"}, "cannot be combined"),
-        ({"positives": "best"}, "set fit_below, and add sampled"),
+        ({"positives": "best"}, "add sampled"),
         ({"positives": "bets"}, "did you mean 'best'"),
-        ({"fit_below": 50}, "needs a judge"),
+        ({"fit_below": 50}, "need a reward"),
         ({"positives": "taught"}, "no ending for 48 of the 48 training stories"),
         ({"positives": "taught", "contrast": "so"}, "the only positives"),
         ({"verifier_model": "nli"}, "the judge would score its own choices"),

@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
@@ -98,6 +99,7 @@ def hub(sharded, tmp_path, monkeypatch):
         monkeypatch.setattr(time, "sleep", lambda seconds: None)
         monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "1")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HOME", str(tmp_path))  # which has no quantised model
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -220,6 +222,16 @@ def test_offline_the_ready_writer_names_the_command_that_fetches_its_base(hub, c
     with downloads(False):
         assert main(["end", "Tom baked a cake. He left it on the table."]) == 2
     assert "run: clseg fetch sample -p judge_model large" in capsys.readouterr().err
+
+
+def test_a_pinned_download_is_announced_once_and_refused_if_it_cannot_fit(hub, monkeypatch, capsys):
+    with monkeypatch.context() as patched:
+        patched.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+        with pytest.raises(clseg.InputError, match="downloading .* GB of disk"):
+            load_causal(hub.name, COMMIT)
+    for _ in range(2):
+        load_causal(hub.name, COMMIT)
+    assert capsys.readouterr().err.count(f"Downloading {hub.name}, 0.0 GB") == 1
 
 
 def test_an_adapter_on_the_hub_brings_its_tokenizer_and_then_works_offline(hub, tiny, tmp_path):

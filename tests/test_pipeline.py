@@ -24,8 +24,8 @@ GCL = {"negatives gcl", "train gcl"}
 FILTER = {"filter Story Cloze", "train reverser"} | RS
 BASE = {"train base", "train control"} | SCL | SO | CR
 TRAINED = BASE | RS | {"train counterfactual", "train reverser"}
-MEASURES = {"endings", "overlap", "text_metrics", "cloze", "gold_likelihood", "fit", "crossed"}
-WRITTEN = {"endings", "overlap", "text_metrics", "fit"}
+MEASURES = {"endings", "surface", "overlap", "text_metrics", "cloze", "gold_likelihood", "fit", "crossed"}
+WRITTEN = {"endings", "surface", "overlap", "text_metrics", "fit"}
 COPY = object()  # stands for the same model with one more file, so with another revision
 OTHER_JUDGE = object()
 
@@ -86,6 +86,7 @@ EFFECTS = {
     "nli_model": (COPY, set(), {"text_metrics"}),
     "judge_model": (OTHER_JUDGE, set(), {"fit"}),
     "second_judge": ("small", set(), set()),
+    "measures": ("fit,cloze", set(), set()),
     "primary": ("cloze", set(), set()),
     "case_ids": ("sample-60", set(), set()),
 } | {s.name: ({bool: True, str: "other"}.get(s.type, 7), set(), set()) for s in fields(MachineSettings)}
@@ -98,14 +99,14 @@ def invalidated(before, after):
     return {s.name for s in fresh if s.kind not in MEASURES}, {s.kind for s in fresh if s.name.endswith(" pt")}
 
 
-# Those that describe the system `hard` have a table of their own, in test_hard.py. Four need other settings
-# or a chat model, and are below and in test_tuning.py and test_chat.py.
+# Those that describe the system `hard` have a table of their own, in test_hard.py. Five need other settings
+# or a chat model, and are below and in test_tuning.py, test_chat.py and test_prompts.py.
 @pytest.mark.parametrize(
     "name",
     [
         name
         for name in SETTINGS
-        if name not in {*vars(PreferenceSettings()), "keep_best", "patience", "chat", "lora_layers"}
+        if name not in {*vars(PreferenceSettings()), "keep_best", "patience", "chat", "lora_layers", "contexts_only"}
     ],
 )
 def test_a_setting_invalidates_exactly_what_depends_on_it(name, quick, tiny_judge, tmp_path):
@@ -134,7 +135,7 @@ def test_a_rules_own_settings_count_when_it_is_used(quick, rule, name):
     "file, old, method, measures",
     [
         ("roc_train.csv", "cupcakes", BASE | RS | GCL, set()),
-        ("roc_test.csv", "spring concert", set(), {"overlap", "text_metrics", "gold_likelihood"}),
+        ("roc_test.csv", "spring concert", set(), {"surface", "overlap", "text_metrics", "gold_likelihood"}),
         ("roc_val.csv", "second try", set(), set()),
         ("timetravel_train.jsonl", "straight", {"train counterfactual"} | CR, set()),
         ("sct_1.0_val.csv", "delighted", FILTER, set()),

@@ -110,7 +110,7 @@ def test_a_plugins_reward_chooses_the_training_data_and_gives_no_verdict(quick, 
     negatives = read_rows(run.path / "negatives.jsonl")
     assert len(negatives) == 8 and all(row["reward"] == len(row["text"]) for row in negatives)
     assert {row["judge"] for row in negatives} == {run.metrics["judges"]["training_reward"]}
-    assert "Name a second_judge" in (run.path / "report.html").read_text()
+    assert "name a second_judge" in (run.path / "report.html").read_text()
 
 
 def test_sample_negatives_uses_a_kinds_settings_and_refuses_other_arguments(stories, quick):

@@ -20,11 +20,11 @@ from clseg.settings import SETTINGS, Decoding, Training
 
 STORED = ROOT / "tests" / "format1"
 PUBLIC = {
-    "Story": "id context ending negatives speakers system",
+    "Story": "id context ending negatives speakers system verbatim",
     "split_stories": "stories seed",
     "read_stories": "source columns contexts_only",
     "preference_rows": "stories",
-    "load_model": "name chat",
+    "load_model": "name chat half",
     "Scores": "log_odds tokens mask reference",
     "generate": "model tokenizer stories best_of reward progress options",
     "Negative": "id text source context tag reward",

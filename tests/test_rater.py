@@ -14,8 +14,9 @@ import pytest
 
 import clseg
 from clseg.cli import main
-from clseg.report.rater import Endpoint, key_variable_for, question, rate_study, read_reply
+from clseg.report.rater import question, rate_study, read_reply
 from clseg.report.study import SCALES, make_study, score_study
+from clseg.reward.service import Endpoint, key_variable_for
 
 SECRET = "sk-not/a+real/key"
 STORIES = [clseg.Story(name, (f"Story {name}.",), "Gold.") for name in "ab"]

@@ -15,7 +15,7 @@ from clseg.migrations import chosen_by
 from clseg.notebook import Experiment
 from clseg.report.runs import cautions
 from clseg.reward.judge import read_card
-from clseg.reward.rewards import reward_label
+from clseg.reward.rewards import named
 
 RECIPE = {"systems": "hard", "hard_negatives": "sampled", "candidates": 2, "fit_below": 100, "max_train": 8}
 
@@ -35,7 +35,7 @@ def judges_of(judged, tmp_path):
 def test_a_run_and_its_endings_are_measured_by_the_second_judge(judged, judges_of, tiny_judge, fault_judge, tmp_path):
     Experiment("sample", tmp_path / "run", **judged | RECIPE).report()
     run = clseg.Run(tmp_path / "run")
-    both = {"fit": reward_label(fault_judge), "training_reward": reward_label(tiny_judge)}
+    both = {"fit": named(fault_judge).label, "training_reward": named(tiny_judge).label}
     assert run.metrics["judges"] == both
     for system in "hard", "control":
         scores = json.loads((run.path / f"scores/{system}.json").read_text())["scores"]
@@ -59,7 +59,7 @@ def test_endings_that_the_judge_chose_are_too(judged, judges_of, tiny_judge, fau
     (tmp_path / "chosen.jsonl").write_text(capsys.readouterr().out)
     renamed = shutil.copytree(tiny_judge, tmp_path / "renamed")
     systems = {"other": ["One.", "Two.", "Three.", "Four."], "chosen": tmp_path / "chosen.jsonl"}
-    assert judges_of(file, systems, judge_model=str(renamed))["fit"] == reward_label(fault_judge)
+    assert judges_of(file, systems, judge_model=str(renamed))["fit"] == named(fault_judge).label
 
 
 def test_the_training_judge_cannot_be_named_to_give_the_verdict(judged, tiny_judge):

@@ -214,8 +214,7 @@ def test_clip_caps_the_gradient(clip, gradient):
     assert steps_taken(Training(clip=clip))[1] == [pytest.approx(gradient)]
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype, lora_rank", [(torch.float16, 0), (torch.float16, 2), (torch.bfloat16, 0)])
 def test_a_half_precision_model_learns_as_in_float32(tiny, paired, dtype, lora_rank):
     half = tiny[0].to(dtype)
     (ours, log), (full, expected) = (

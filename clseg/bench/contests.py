@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'SHAPES', 'Comparison', 'interleave', 'profile', 'spread', 'Arena', 'bench_train', 'bench_memory',
            'bench_dpo', 'bench_decode', 'bench_rounding', 'bench_scaling', 'random_gpt2', 'read_corpus', 'bench',
-           'as_text']
+           'rows_as_text', 'as_text']
 
 # %% ../../nbs/6_appendix/20_bench.ipynb #dfb271ed
 import copy
@@ -359,6 +359,13 @@ def bench(
     return {"format": FORMAT, **setting, **versions, "hardware": hardware(), "rows": rows, "profiles": arena.profiles}
 
 
+def rows_as_text(rows: Sequence[dict[str, Any]]) -> str:
+    """Comparisons as a Markdown table."""
+    return "\n".join(
+        ["| work | rival | unit | clseg | rival | ratio |", "|---|---|---|---|---|---|", *map(_line, rows)]
+    )
+
+
 def _line(row: dict[str, Any]) -> str:
     cells = [row["work"], row["rival"], row["unit"], spread(row["ours"]), spread(row["theirs"])]
     return f"| {' | '.join(cells)} | {row['ratio']:.2f}× |"
@@ -366,11 +373,7 @@ def _line(row: dict[str, Any]) -> str:
 
 def as_text(result: dict[str, Any]) -> str:
     """The result as a Markdown table, with the profiles below it."""
-    lines = [
-        "| work | rival | unit | clseg | rival | ratio |",
-        "|---|---|---|---|---|---|",
-        *map(_line, result["rows"]),
-    ]
+    lines = [rows_as_text(result["rows"])]
     for work, shares in result["profiles"].items():
         lines.append(f"\nTime in {work}: " + ", ".join(f"{name} {share}%" for name, share in shares.items()))
     return "\n".join(

@@ -29,8 +29,9 @@ from clseg.data.tables import (
     plain_value,
     read_table,
     read_text,
+    suffix_of,
 )
-from .text import exchange, text_in
+from .text import as_written, exchange, text_in
 
 # %% ../../nbs/6_appendix/07_ending_sources.ipynb #6d58d9e1
 LONG_CONTEXT = 24  # letters
@@ -117,7 +118,7 @@ def _file_rows(path: Path, lookup: Lookup) -> list[Row]:
     """A table's rows, or a row for each line. Only a text file's first line can be its header."""
     if not path.is_file():
         raise InputError(f"{path}: no such file; give a list or a file with an ending for each story")
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if suffix in TABLES and (suffix != ".tsv" or find_delimiter(read_text(path), _is_header)):
         return read_table(path, _is_header, "ending", every_cell=True)
     expected = len(lookup.stories)
@@ -191,14 +192,17 @@ def _ending_column(row: Row) -> str:
     return names[0]
 
 
-def ending_in(row: Row) -> tuple[str, str]:
-    """What was said before the ending, if it is a chat's reply, and the ending."""
+def ending_in(row: Row, verbatim: bool = False) -> tuple[str, str]:
+    """What was said before the ending, if it is a chat's reply, and the ending. One of several lines keeps them."""
     column = _ending_column(row)
     value = row.values[column]
     if isinstance(value, _Verbatim):
         return "", str(value)
     chat = exchange(row.where, column, value)
-    return chat if chat and all(chat) else ("", text_in(row.where, column, value))
+    text = text_in(row.where, column, value)
+    if (kept := as_written(row.where, column, value)) and (verbatim or "\n" in kept.strip()):
+        return chat[0] if chat and all(chat) else "", kept
+    return chat if chat and all(chat) else ("", text)
 
 
 def other_cells(rows: Sequence[Row]) -> dict[str, list[str]]:

@@ -90,9 +90,9 @@ def _repeated(texts: Sequence[str], lookup: Lookup) -> list[set[int]]:
     return [{place for place in places if opens(lookup.contexts[place], own)} for own, places in pairs]
 
 
-def _endings(rows: Sequence[Row], prompts: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
+def _endings(rows: Sequence[Row], prompts: Sequence[Sequence[str]], verbatim: bool) -> list[tuple[str, str]]:
     """`ending_in` each row. If all start with a column of `prompts`, instructions and all, that is cut off."""
-    texts = [ending_in(row) for row in rows]
+    texts = [ending_in(row, verbatim) for row in rows]
     for column in prompts:
         pairs = [(prompt, ending) for prompt, (_, ending) in zip(column, texts, strict=True)]
         if all(prompt and fingerprint(ending).startswith(fingerprint(prompt)) for prompt, ending in pairs):
@@ -115,7 +115,7 @@ def _claims(rows: Sequence[Row], lookup: Lookup) -> list[_Claim]:
     contexts = _context_columns(cells, lookup) if lookup.openings else []
     ids = _id_columns(rows, cells, lookup, bool(contexts))
     golds = called("gold(ending)?|references?|target", cells)
-    texts = _endings(rows, [cells[name] for name in contexts])
+    texts = _endings(rows, [cells[name] for name in contexts], any(each.verbatim for each in lookup.stories))
     repeats = _repeated([f"{before} {ending}".strip() for before, ending in texts], lookup)
     if (
         rows

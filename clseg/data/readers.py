@@ -28,8 +28,10 @@ from clseg.data.tables import (
     plain_number,
     plain_value,
     read_table,
+    suffix_of,
 )
-from .text import Sentences, text_rows
+from .text import Sentences, split_sentences, text_rows
+from .verbatim import without_transcripts
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #3b71bda7
 PAIRS = {".source": ".target", ".src": ".tgt", ".post": ".response"}
@@ -52,11 +54,11 @@ def _file_rows(path: Path, named: Roles) -> Iterable[Row]:
     def is_header(names: list[str]) -> bool:
         return is_story_header(names, named)
 
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     for source, target in PAIRS.items():
         if suffix in {source, target}:
             return _pair_rows(path.with_suffix(source), path.with_suffix(target))
-    if suffix in {".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".gz"}:
+    if suffix in {".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar"}:
         raise InputError(f"{path}: cannot read {suffix} files; unpack it, or save it as CSV, xlsx or plain text")
     if suffix not in TABLES:
         lines = numbered_lines(path)
@@ -84,7 +86,7 @@ def _split_in(name: str) -> str:
 def _folder_parts(folder: Path, named: Roles) -> Iterator[tuple[str, Iterable[Row]]]:
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
-        suffix = path.suffix.lower()
+        suffix = suffix_of(path)
         if path.is_dir() or any(part.startswith((".", "~$")) for part in inside.parts):
             continue
         if any(suffix == target and path.with_suffix(source).exists() for source, target in PAIRS.items()):
@@ -127,7 +129,7 @@ def _parts(source: Any, named: Roles) -> Iterator[tuple[str, Iterable[Row]]]:
         is_hub_id = re.fullmatch(r"[\w-]+/[\w.-]+", str(source)) and isinstance(source, str)
         if path.is_dir():
             yield from _folder_parts(path, named)
-        elif is_hub_id and not path.parent.exists() and path.suffix.lower() not in {*TABLES, *PAIRS, ".txt"}:
+        elif is_hub_id and not path.parent.exists() and suffix_of(path) not in {*TABLES, *PAIRS, ".txt"}:
             yield from _parts(_hub_dataset(str(source)), named)
         else:
             yield "", _file_rows(path, named)
@@ -156,7 +158,10 @@ def _with_ids(entries: Sequence[Entry]) -> list[Entry]:
     for entry in entries:
         story = entry.story
         if not story.id:
-            made = digest(story.context, story.ending)[:12]
+            evened = (
+                [part for piece in story.context for part in split_sentences(clean(piece))] if story.verbatim else []
+            )
+            made = digest(evened or story.context, clean(story.ending) if evened else story.ending)[:12]
             copies[made] += 1
             story = replace(story, id=made if copies[made] == 1 else f"{made}-{copies[made]}")
         if story.id in done:
@@ -195,7 +200,9 @@ def read_entries(source: Any, columns: Columns = None, contexts_only: bool = Fal
     entries: list[Entry] = []
     short: list[str] = []
     for split, rows in _parts(source, named):
-        part = _part_entries(list(rows), named, contexts_only, short)
+        part = _part_entries(
+            [row if any(named.values()) else without_transcripts(row) for row in rows], named, contexts_only, short
+        )
         entries += (replace(entry, split=split) if split and not entry.split else entry for entry in part)
     if short:
         notice(f"{short[0]}: the last sentence column is empty, so it is read as a shorter story ({len(short)} in all)")
@@ -224,9 +231,13 @@ def as_stories(given: Any) -> list[Story]:
 def read_finished(source: Any, columns: Columns = None) -> list[Entry]:
     """Stories to train on or to score against, all of which must have an ending."""
     entries = read_entries(source, columns)
+    unanswered = [entry for entry in entries if not entry.story.ending and entry.story.negatives]
+    if unanswered and 20 * len(unanswered) <= len(entries):  # as in published preference data
+        notice(f"{unanswered[0].where}: the chosen reply is empty, so it is left out ({len(unanswered)} in all)")
+        entries = [entry for entry in entries if entry.story.ending or not entry.story.negatives]
     for entry in entries:
         if not entry.story.ending:
-            raise InputError(f"{entry.where}: the story has no gold ending")
+            raise InputError(f"{entry.where}: the story has no gold ending; for prompts alone, see the preset prompts")
     return entries
 
 
@@ -240,9 +251,9 @@ def read_cloze(source: Any, columns: Columns = None) -> list[Story]:
     return [replace(e.story, negatives={"wrong": next(iter(e.story.negatives.values()))}) for e in entries]
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #92844b33
-def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
+def read_split(source: Any, columns: Columns = None, seed: int = 0, contexts_only: bool = False) -> Split:
     """The ready-made split, from file names or a `split` column; where there is none, a seeded 8:1:1 split."""
-    entries = read_finished(source, columns)
+    entries = read_entries(source, columns, True) if contexts_only else read_finished(source, columns)
     if {_SPLITS.get(entry.split.lower(), entry.split) for entry in entries} <= {"", "train"}:
         return split_stories([entry.story for entry in entries], seed)
     split = Split([], [], [])
@@ -256,7 +267,7 @@ def read_split(source: Any, columns: Columns = None, seed: int = 0) -> Split:
 def preference_rows(stories: Iterable[Story]) -> list[dict[str, str]]:
     """One prompt/chosen/rejected row for each negative, as preference trainers take them."""
     return [
-        {"prompt": story.prompt, "chosen": " " + story.ending, "rejected": " " + text}
+        {"prompt": story.prompt, "chosen": story.continued(story.ending), "rejected": story.continued(text)}
         for story in stories
         for text in story.negatives.values()
     ]

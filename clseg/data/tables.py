@@ -4,19 +4,24 @@
 
 # %% auto #0
 __all__ = ['MAX_FILE_BYTES', 'MAX_STORY_CHARACTERS', 'TABLES', 'INDEX', 'Grid', 'HeaderTest', 'Row', 'plain_name', 'clean',
-           'Unreadable', 'check_cell', 'plain_number', 'whole_number', 'check_file', 'read_text', 'numbered_lines',
-           'find_delimiter', 'plain_value', 'as_row', 'is_chat', 'read_table', 'read_columns']
+           'Unreadable', 'check_cell', 'plain_number', 'whole_number', 'check_file', 'suffix_of', 'read_bytes',
+           'read_text', 'numbered_lines', 'find_delimiter', 'plain_value', 'as_row', 'is_chat', 'read_table',
+           'read_columns']
 
 # %% ../../nbs/6_appendix/03_tables.ipynb #d561590a
 import csv
+import gzip
 import io
 import json
 import re
 import unicodedata
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,13 +97,30 @@ def check_file(path: Path) -> None:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes; split it into a folder of files")
 
 
+def suffix_of(path: Path) -> str:
+    """A file's suffix in lower case, or the one before .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_bytes(path: Path) -> bytes:
+    """The file's content, unpacked if it is gzipped."""
+    check_file(path)
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            content = b"".join(islice(iter(partial(file.read, 2**20), b""), MAX_FILE_BYTES // 2**20 + 1))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: not a whole gzip file ({error})") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
 def read_text(path: Path) -> str:
     """The file's text, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
     from charset_normalizer import from_bytes
 
-    check_file(path)
     encodings = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
-    matches = from_bytes(path.read_bytes(), cp_isolation=encodings, preemptive_behaviour=False, threshold=1.0)
+    matches = from_bytes(read_bytes(path), cp_isolation=encodings, preemptive_behaviour=False, threshold=1.0)
     readable = [match for match in matches if "\0" not in str(match)]
     if not readable:
         raise InputError(f"{path}: holds NUL bytes, or is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8 text")
@@ -152,7 +174,9 @@ def _under_header(path: str, grid: Grid, is_header: HeaderTest, wanted: str, eve
 # %% ../../nbs/6_appendix/03_tables.ipynb #f1a075ba
 def _cells(path: Path, text: str, delimiter: str, **options: Any) -> Iterator[tuple[int, list[Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), 10 * MAX_STORY_CHARACTERS))
-    options = {"strict": True, "skipinitialspace": True} | options
+    # Spaces before a cell may be its indentation, so they are skipped only in a file that has them before quotes.
+    padded = re.search(rf'(?m)(^|{re.escape(delimiter)}) +"(?!"[^\r\n{delimiter}])', text)
+    options = {"strict": True, "skipinitialspace": bool(padded)} | options
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options)
     line = 1
     try:
@@ -215,7 +239,7 @@ def _read_workbook(path: Path) -> tuple[dict[str, Grid], set[str]]:
     from openpyxl import load_workbook  # slow to import
 
     try:
-        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        with io.BytesIO(read_bytes(path)) as file, zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
                 raise ValueError(f"it unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
             # A program that cannot calculate saves 0 for every formula, and asks for a calculation on opening.
@@ -317,7 +341,7 @@ def _json(path: Path, is_header: HeaderTest) -> list[Row]:
         whole = _unwrapped(whole, is_header)
     elif is_chat(whole):
         whole = None
-    if isinstance(whole, list) and (path.suffix.lower() == ".json" or all(type(item) is dict for item in whole)):
+    if isinstance(whole, list) and (suffix_of(path) == ".json" or all(type(item) is dict for item in whole)):
         return [as_row(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
     return [as_row(f"{path}, line {number}", value) for number, value in values]
 
@@ -326,7 +350,7 @@ def _parquet(path: Path) -> list[Row]:
     import pyarrow.parquet
 
     try:
-        records = pyarrow.parquet.read_table(path).to_pylist()
+        records = pyarrow.parquet.read_table(io.BytesIO(read_bytes(path))).to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: not a Parquet file ({clean(error)})") from None
     return [as_row(f"{path}, row {number}", plain_value(record)) for number, record in enumerate(records, 1)]
@@ -338,7 +362,7 @@ def read_table(path: Path, is_header: HeaderTest, wanted: str, every_cell: bool 
     `every_cell` keeps what stories have no use for: a record of empty texts, and a first column with no name.
     """
     check_file(path)
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if suffix in {".json", ".jsonl", ".ndjson"}:
         rows = _json(path, is_header)
     elif suffix == ".parquet":

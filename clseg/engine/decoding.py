@@ -148,7 +148,9 @@ def _write(
         if step:
             logits = _next_logits(model, seen[:, -1:], mask, cache)
         allowed = openings(tokenizer, logits.shape[1], logits.device, ends)
-        seen = _next_tokens(allowed.constrain(logits, seen[:, width:]), seen, draws[:, step], config, rule.function)
+        seen = _next_tokens(
+            allowed.constrain(logits, seen[:, width:], config.stop), seen, draws[:, step], config, rule.function
+        )
         mask = torch.cat([mask, mask[:, -1:]], 1)
         # Only rows that could be over are turned into text.
         unsure = (~allowed.plain[seen[:, width:]].all(1) | (step == config.max_new_tokens - 1)).nonzero()[:, 0]
@@ -176,7 +178,9 @@ def _write_with_transformers(
     ends = tuple(end_tokens(model, tokenizer))
 
     def choose(seen: Tensor, logits: Tensor) -> Tensor:
-        logits = openings(tokenizer, logits.shape[1], logits.device, ends).constrain(logits, seen[:, width:])
+        logits = openings(tokenizer, logits.shape[1], logits.device, ends).constrain(
+            logits, seen[:, width:], config.stop
+        )
         if rule.function is None:
             return penalise(logits, seen, config.repetition_penalty)
         chosen = rule.function(logits, seen, draws[:, seen.shape[1] - width], config)
@@ -252,7 +256,7 @@ def decoding_for(model: Model, **options: Any) -> Decoding:
     return config
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #abd51bc2
-def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding) -> str:
+def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding, format: str = "transformers") -> str:
     """Record a run's decoding with the model that is saved in `folder`, and return its card's usage, as Markdown."""
     of_rule = ("decoding", *RULES[config.decoding].reads) if config.decoding in RULES else ()
     saved = {name: getattr(config, name) for name in (*of_rule, "stop", "max_new_tokens")}
@@ -264,10 +268,10 @@ def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding) -> str:
     ends = end_tokens(SimpleNamespace(generation_config=SimpleNamespace(**generation)), tokenizer)
     settings = ", ".join(f"`{name} {value}`" for name, value in saved.items())
     usage = [
-        f"`clseg generate` and `clseg.generate` decode this model as its run did: {settings}.",
+        f"This model was scored with {settings}." + " clseg decodes it so." * (format == "transformers"),
         "Without clseg, run this in the model's folder:",
-        f"```python\n{plain_program(tokenizer, ends, config)}```",
-        "It computes in float32. If the run used bfloat16, an ending can differ where two tokens were nearly tied.",
+        f"```python\n{plain_program(tokenizer, ends, config, format)}```",
+        "Where two tokens are nearly tied, rounding can give another ending than the one that was scored.",
     ]
     if config.decoding not in RULES:
         usage.append(f"The run's rule, `{config.decoding}`, is a plugin's. Outside a run, the endings are greedy.")
@@ -275,7 +279,7 @@ def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding) -> str:
         usage.append(f"It writes greedy endings. The run's rule, `{config.decoding}`, needs clseg.")
     if config.stop == "sentence":
         usage.append(
-            "It finds the end of a sentence by a pattern, since transformers has no sentence splitter. "
+            "It finds the end of a sentence by a pattern, since it has no sentence splitter. "
             "An ending with an abbreviation, a lone letter or odd punctuation can be cut elsewhere than in the run."
         )
     return "\n\n".join(usage) + "\n"

@@ -23,7 +23,9 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from clseg.engine.matmul import (
     RoundedLayer,
+    WidenedLayer,
     cpu_has_bfloat16,
+    is_emulated,
     laid_out,
     onednn_repays,
     ordinary,
@@ -144,6 +146,9 @@ class _Redirect(TorchFunctionMode):
         self.rounded: dict[Tensor, Tensor] = {}
 
     def _layer(self, rows: Tensor, stored: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        is_frozen = not (torch.is_grad_enabled() and weight.requires_grad)
+        if is_emulated(weight) and is_frozen and (rows.requires_grad or rows.shape[:-1].numel() > 8):
+            return WidenedLayer.apply(rows, weight) if bias is None else WidenedLayer.apply(rows, weight) + bias
         if onednn_repays(rows, weight.T):
             return product(rows, weight.T) if bias is None else product(rows, weight.T) + bias
         if weight_first_repays(rows, weight):

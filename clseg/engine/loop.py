@@ -151,6 +151,8 @@ def _lora(model: Model, config: Training) -> Iterator[None]:
     learning = trainable(model)
     torch.manual_seed(derive_seed(config.seed, "lora"))
     adapted = peft.LoraModel(model, {"default": lora_config(model, config.lora_rank, config.lora_layers)}, "default")
+    for weight in trainable(model).values():
+        weight.data = weight.data.float()
     try:
         yield
         adapted.merge_adapter()
@@ -191,7 +193,8 @@ def _gradient_checkpointing(model: Model, dropout: bool) -> Iterator[None]:
 @contextmanager
 def prepared(model: Model, config: Training, dropout: bool = True) -> Iterator[None]:
     """Put the model in training mode with LoRA and gradient checkpointing as asked; merge and undo afterwards."""
-    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trainable(model).values()):
+    too_coarse = (torch.float16,) if config.lora_rank else (torch.float16, torch.bfloat16)
+    if any(weight.dtype in too_coarse for weight in trainable(model).values()):
         notice(f"the model is now in float32, since most of an update would round away in {model.dtype}")
         model.float()
     with ExitStack() as undo:

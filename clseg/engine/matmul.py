@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['cpu_has_bfloat16', 'ordinary', 'onednn_repays', 'weight_first_repays', 'OneDnn', 'product', 'rounded_layer',
-           'RoundedLayer', 'laid_out']
+           'RoundedLayer', 'laid_out', 'is_emulated', 'WidenedLayer']
 
 # %% ../../nbs/6_appendix/16_matmul.ipynb #44ca8199
 import os
@@ -112,3 +112,24 @@ class RoundedLayer(torch.autograd.Function):
 def laid_out(weight: Tensor) -> Tensor:
     """A weight for many calls of `rounded_layer`."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 128)
+
+# %% ../../nbs/6_appendix/16_matmul.ipynb #3da09845
+def is_emulated(tensor: Tensor) -> bool:
+    """Whether it is in bfloat16, on a CPU that has no instructions for that."""
+    return tensor.dtype == torch.bfloat16 and ordinary(tensor) and not cpu_has_bfloat16()
+
+
+class WidenedLayer(torch.autograd.Function):
+    """`rows @ weight.T` for a frozen weight, summed in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.pieces = weight.split(1024)
+        wide = rows.float()
+        return torch.cat([product(wide, piece.float().T).to(rows.dtype) for piece in ctx.pieces], -1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        pairs = zip(grads[0].float().split(1024, -1), ctx.pieces, strict=True)
+        parts = (product(grad, piece.float()) for grad, piece in pairs)
+        return sum(parts, start=next(parts)).to(grads[0].dtype), None

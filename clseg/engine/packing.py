@@ -41,7 +41,7 @@ def encode(
     """The stories as the model reads them, with these `endings` in place of their own."""
     firsts = [own[0] for own in endings] if endings else [story.ending for story in stories]
     for story, first in zip(stories, firsts, strict=True):
-        if not first.strip():
+        if not first.strip() and not (story.verbatim and endings):
             raise InputError(f"story {story.id} has no ending")
     tokens = story_tokens(tokenizer, stories, window, endings)
     return [Encoded(story.id, *own) for story, own in zip(stories, tokens, strict=True)]
@@ -135,7 +135,10 @@ T = TypeVar("T", bound=Sized)
 
 def token_budget(model: Model, micro_tokens: int) -> int:
     """Tokens in one forward pass: the setting, or at 0 a size that suits the device."""
-    return micro_tokens or (8192 if model.device.type == "cuda" else 768)
+    on_cpu = (
+        256 if next(model.parameters()).dtype == torch.bfloat16 else 768
+    )  # a model in half precision is so for lack of memory
+    return micro_tokens or (8192 if model.device.type == "cuda" else on_cpu)
 
 
 def even_parts(sizes: Sequence[int], budget: int, at_least: int = 1) -> list[list[int]]:

@@ -263,7 +263,7 @@ def write_drafts(model: QuantisedModel, story: Story, seeds: Sequence[str | None
     written: dict[int, list[int]] = {row: [] for row in range(len(seeds))}
     for step in range(steps):
         so_far = list(written.values())
-        logits = allowed.constrain(model.logits(context, so_far), np.array(so_far, int))
+        logits = allowed.constrain(model.logits(context, so_far), np.array(so_far, int), config.stop)
         for (row, own), own_logits in zip(written.items(), logits, strict=True):
             own.append(next_token(own_logits, context + own, draws[row][step], config))
         read = read_endings(model.tokenizer, np.array(so_far), model.about["ends"], config.stop)

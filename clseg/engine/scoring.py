@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['log_odds', 'plain_log_odds', 'OutputLayer', 'has_plain_head', 'packed_log_odds', 'can_pack', 'reach', 'Scores',
-           'score_endings', 'log_likelihoods']
+           'score_endings', 'log_likelihoods', 'encoded_likelihoods']
 
 # %% ../../nbs/5_engine/07_scoring.ipynb #c4adc758
 import warnings
@@ -23,7 +23,7 @@ from torch.nn.functional import logsigmoid
 from ..basics import progress
 from ..data.story import Story
 from .kernels import fast_kernels, last_feed_forward, only_at
-from .matmul import product
+from .matmul import is_emulated, product
 from .models import Model, centre_of, evaluating, in_batches, memory_advice, window
 from clseg.engine.packing import (
     Encoded,
@@ -57,7 +57,7 @@ def plain_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
 
 # %% ../../nbs/5_engine/07_scoring.ipynb #2ceb3879
 def _like(hidden: Tensor, weight: Tensor, centre: Tensor | None) -> Tensor:
-    return weight if centre is None else (weight - centre).to(hidden.dtype)
+    return weight if centre is None else (weight.float() - centre).to(hidden.dtype)
 
 
 class OutputLayer(torch.autograd.Function):
@@ -159,7 +159,7 @@ def packed_log_odds(model: Model, stories: Sequence[Encoded]) -> Tensor:
         output = _body(model)(**_inputs(packed, model.dtype))
     hidden = output.last_hidden_state.flatten(0, 1).index_select(0, packed.predictors)
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return OutputLayer.apply(hidden, head.weight, packed.targets)
+        return OutputLayer.apply(hidden.float() if is_emulated(hidden) else hidden, head.weight, packed.targets)
     with torch.autocast(device, enabled=False):
         return OutputLayer.apply(hidden.to(torch.get_autocast_dtype(device)), head.weight, packed.targets)
 
@@ -288,7 +288,15 @@ def log_likelihoods(
     endings: Endings | None = None,
 ) -> list[list[float]]:
     """The log-probability of each story's own endings, or of these: a mean over tokens, or a sum."""
-    encoded = encode(tokenizer, stories, window(model), endings)
+    return encoded_likelihoods(
+        model, encode(tokenizer, stories, window(model), endings), name, micro_tokens, summed, bf16
+    )
+
+
+def encoded_likelihoods(
+    model: Model, encoded: Sequence[Encoded], name: str, micro_tokens: int, summed: bool, bf16: bool
+) -> list[list[float]]:
+    """The same for stories that are tokens already."""
     found: list[list[float]] = [[] for _ in encoded]
     sizes = [len(story) for story in encoded]
     budget = token_budget(model, micro_tokens)

@@ -18,7 +18,16 @@ import numpy as np
 
 from ..data.story import CAKE, Story
 from ..data.text import split_sentences
-from .tokens import CHAT_DATE, TODAY, Tokenizer, before_reply, is_chat_model, render_chat, tokenize
+from clseg.engine.tokens import (
+    CHAT_DATE,
+    TODAY,
+    Tokenizer,
+    before_reply,
+    is_chat_model,
+    render_chat,
+    start_tokens,
+    tokenize,
+)
 from ..settings import Decoding
 
 # %% ../../nbs/5_engine/10_stopping.ipynb #71845dc1
@@ -53,6 +62,7 @@ STOPS: dict[str, Callable[[str], tuple[str, bool]]] = {
     "sentence": first_sentence,
     "line": first_line,
     "eos": lambda text: (text.strip(), False),
+    "verbatim": lambda text: (text, False),
 }
 Array: TypeAlias = Any  # numpy's or PyTorch's
 
@@ -84,9 +94,9 @@ class Openings:
     space: Array  # allowed only as the very first token
     plain: Array  # no ending is over while it has only these
 
-    def constrain(self, logits: Array, written: Array) -> Array:
+    def constrain(self, logits: Array, written: Array, stop: str = "eos") -> Array:
         """Ban end-of-text, line breaks and bare punctuation in rows that have no word yet."""
-        if written.shape[1] > 2:
+        if written.shape[1] > 2 or stop == "verbatim":
             return logits
         has_word, has_mark = (kind[written].any(1)[:, None] for kind in (self.words, self.marks))
         allowed = has_word | self.words | self.marks & ~has_mark | self.space & (written.shape[1] == 0)
@@ -113,35 +123,23 @@ def opening_masks(tokenizer: Tokenizer, size: int, ends: tuple[int, ...] = ()) -
     return np.array([words, marks, space, plain])
 
 # %% ../../nbs/5_engine/10_stopping.ipynb #7b2c772b
-_PROGRAM = """\
+_TRANSFORMERS = """\
 import datetime
 import re
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
+from {library} import {loader}
 
 folder = "."
 tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
-model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+model = {loader}.from_pretrained(folder, dtype=torch.float32)
 ends = {ends}
-model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0], repetition_penalty={penalty})
-
-# An ending opens with a word. A space and one opening mark may come before it.
-texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+rules = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0], repetition_penalty={penalty}, do_sample=False)
+{inner}.generation_config = rules
 vocabulary = list(range(model.config.get_text_config().vocab_size))
-texts = {{token: text for token, text in zip(vocabulary, texts) if token not in ends}}
-words = {{token for token, text in texts.items() if re.match(r"{word}", text)}}
-marks = {{token for token, text in texts.items() if text.strip(" ") in {marks}}}
-space = {{token for token in tokenizer.encode("a 3", add_special_tokens=False)[-2:-1] if not texts[token].strip(" ")}}
-
-
-def allowed_after(written):
-    if not written:
-        return list(words | marks | space)
-    if words.intersection(written):
-        return vocabulary
-    return list(words if marks.intersection(written) else words | marks)
-
+texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+{openings}
 
 def cut(text):
 {cut}
@@ -151,18 +149,63 @@ def end_story(context):
 {prompt}
     start = inputs.input_ids.shape[1]
     output = model.generate(
-        inputs.input_ids,
+        input_ids=inputs.input_ids,
         attention_mask=inputs.attention_mask,
         max_new_tokens={max_new_tokens},
         prefix_allowed_tokens_fn=lambda _, ids: allowed_after(ids[start:].tolist()),
     )
     written = [token for token in output[0, start:].tolist() if token not in ends]
     return cut(tokenizer.decode(written, skip_special_tokens=True))
-
-
-print(end_story({example!r}))
 """
+_LLAMA_CPP = """\
+import re
+
+import numpy as np
+from llama_cpp import Llama
+
+model = Llama("model.gguf", n_ctx={window}, verbose=False)
+ends = {ends}
+vocabulary = list(range(model.n_vocab()))
+texts = [model.detokenize([token]).decode(errors="replace") for token in vocabulary]
+{openings}
+
+def cut(text):
+{cut}
+
+
+def end_story(context):
+    prompt = {start} + model.tokenize(({prompt}).encode(), add_bos=False, special={chat})
+    written = []
+
+    def constrain(_, logits):
+        seen = prompt + written
+        logits[seen] *= np.where(logits[seen] < 0, {penalty}, 1 / {penalty})
+        return np.where(np.isin(vocabulary, allowed_after(written)), logits, -np.inf)
+
+    for token in model.generate(prompt, temp=0, repeat_penalty=1, logits_processor=constrain):
+        if token in ends or len(written) == {max_new_tokens}:
+            break
+        written.append(token)
+    return cut(model.detokenize(written).decode(errors="replace"))
+"""
+_OPENINGS = """
+# An ending opens with a word. A space and one opening mark may come before it.
+texts = {{token: text for token, text in zip(vocabulary, texts) if token not in ends}}
+words = {{token for token, text in texts.items() if re.match(r"{word}", text)}}
+marks = {{token for token, text in texts.items() if text.strip(" ") in {marks}}}
+space = {space}
+
+
+def allowed_after(written):
+    if not written:
+        return [*words, *marks, *space]
+    if words.intersection(written):
+        return vocabulary
+    return list(words if marks.intersection(written) else words | marks)
+"""
+_ANY_OPENING = "\n\ndef allowed_after(written):\n    return vocabulary\n"
 _CUTS = {
+    "verbatim": "    return text",
     "eos": "    return text.strip()",
     "line": r'    return text.lstrip().partition("\n")[0].strip()',
     "sentence": r"""    line = text.lstrip().partition("\n")[0].strip()
@@ -185,19 +228,26 @@ _CHAT_PROMPT = """\
     inputs = tokenizer(prompt.rstrip() + {tail!r}, add_special_tokens=False, return_tensors="pt")"""
 
 # %% ../../nbs/5_engine/10_stopping.ipynb #fcd8de1f
-def plain_program(tokenizer: Tokenizer, ends: list[int], config: Decoding) -> str:
-    """Python that writes a saved model's greedy endings with transformers alone."""
-    prompt = _TEXT_PROMPT
-    if is_chat_model(tokenizer):
-        tail = before_reply(tokenizer, CAKE).removeprefix(render_chat(tokenizer, CAKE).rstrip())
-        prompt = _CHAT_PROMPT.format(day=CHAT_DATE, today=TODAY, tail=tail.rstrip(" "))
-    return _PROGRAM.format(
-        ends=ends,
-        penalty=float(config.repetition_penalty),
-        word=_WORD,
-        marks=_MARKS,
-        cut=_CUTS[config.stop],
-        prompt=prompt,
-        max_new_tokens=config.max_new_tokens,
-        example="Mara baked a cake. She left it on the table. The dog came in.",
-    )
+def plain_program(tokenizer: Tokenizer, ends: list[int], config: Decoding, format: str = "transformers") -> str:
+    """Python that writes a saved model's greedy endings with transformers, PEFT or llama.cpp alone."""
+    chat = is_chat_model(tokenizer)
+    space = [token for token in tokenize(tokenizer, ["a 3"])[0][-2:-1] if not tokenizer.decode([token]).strip(" ")]
+    openings = _ANY_OPENING if config.stop == "verbatim" else _OPENINGS.format(word=_WORD, marks=_MARKS, space=space)
+    rules = {"ends": ends, "openings": openings, "cut": _CUTS[config.stop], "max_new_tokens": config.max_new_tokens}
+    rules["penalty"] = float(config.repetition_penalty)
+    if format == "gguf":
+        around = before_reply(tokenizer, Story("", ("\ue001",))).rstrip(" ").split("\ue001") if chat else []
+        prompt = "{!r} + context + {!r}".format(*around) if chat else "context"
+        start = [] if chat else start_tokens(tokenizer)
+        window = min(2048, tokenizer.model_max_length)
+        program = _LLAMA_CPP.format(**rules, prompt=prompt, start=start, chat=chat, window=window)
+    else:
+        prompt = _TEXT_PROMPT
+        if chat:
+            tail = before_reply(tokenizer, CAKE).removeprefix(render_chat(tokenizer, CAKE).rstrip())
+            prompt = _CHAT_PROMPT.format(day=CHAT_DATE, today=TODAY, tail=tail.rstrip(" "))
+        loading = {"library": "transformers", "loader": "AutoModelForCausalLM", "inner": "model"}
+        if format == "adapter":
+            loading = {"library": "peft", "loader": "AutoPeftModelForCausalLM", "inner": "model.get_base_model()"}
+        program = _TRANSFORMERS.format(**rules, **loading, prompt=prompt)
+    return f'{program}\n\nprint(end_story("Mara baked a cake. She left it on the table. The dog came in."))\n'

@@ -75,8 +75,12 @@ def render_chat(tokenizer: Tokenizer, story: Story, reply: str = "") -> str:
 
     messages = [{"role": "system", "content": story.system}] if story.system else []
     said = zip(chain(story.speakers, repeat("user")), story.context or ("",), strict=False)
-    for role, parts in groupby(said, lambda part: part[0]):
-        messages.append({"role": role, "content": " ".join(text.strip() for _, text in parts)})
+    if story.verbatim:
+        turns = zip(story.speakers or ["user"], story.context if story.speakers else [story.prompt], strict=False)
+        messages += [{"role": role, "content": text} for role, text in turns]
+    else:
+        for role, parts in groupby(said, lambda part: part[0]):
+            messages.append({"role": role, "content": " ".join(text.strip() for _, text in parts)})
     if reply:
         messages.append({"role": "assistant", "content": reply})
     template = re.sub(TODAY, lambda call: repr(CHAT_DATE.strftime(call[1])), tokenizer.get_chat_template())
@@ -185,14 +189,17 @@ def _text_tokens(tokenizer: Tokenizer, stories: Sequence[Story], endings: Ending
         yield context[:count], [whole[count:] for whole in wholes]
 
 
-def _chat_tokens(tokenizer: Tokenizer, stories: Sequence[Story], endings: Endings) -> Iterator[StoryTokens]:
-    leads = [before_reply(tokenizer, story) for story in stories]
-    prompts = [lead.rstrip(" ") for lead in leads]
+def _after_whole_prompts(tokenizer: Tokenizer, stories: Sequence[Story], endings: Endings) -> Iterator[StoryTokens]:
+    chat = is_chat_model(tokenizer)
+    leads = [before_reply(tokenizer, story) if chat else story.prompt for story in stories]
+    prompts = [lead.rstrip(" ") if chat else lead for lead in leads]
+    if not chat:
+        endings = [[story.continued(text) for text in own] for story, own in zip(stories, endings, strict=True)]
     for own, (context, wholes) in zip(endings, _with_leads(tokenizer, endings, prompts, leads), strict=True):
         if _shared(context, wholes) == len(context):
             yield context, [whole[len(context) :] for whole in wholes]
         else:
-            yield context, tokenize(tokenizer, list(own), True)
+            yield context, tokenize(tokenizer, list(own), chat)
 
 
 def story_tokens(
@@ -200,13 +207,18 @@ def story_tokens(
 ) -> list[StoryTokens]:
     """Each story's context, and its `endings` with the closing token: by default the gold one, then its negatives."""
     endings = endings or [(story.ending, *story.negatives.values()) for story in stories]
-    endings = [[text.strip() for text in own] for own in endings]
     chat = is_chat_model(tokenizer)
-    pieces = (_chat_tokens if chat else _text_tokens)(tokenizer, stories, endings)
+    pieces: dict[int, StoryTokens] = {}
+    for verbatim in {story.verbatim for story in stories}:
+        places = [place for place, story in enumerate(stories) if story.verbatim == verbatim]
+        texts = [[text if verbatim else text.strip() for text in endings[place]] for place in places]
+        cut = _after_whole_prompts if chat or verbatim else _text_tokens
+        pieces.update(zip(places, cut(tokenizer, [stories[place] for place in places], texts), strict=True))
     start = [] if chat else start_tokens(tokenizer)
     end = closing_token(tokenizer)
     found = []
-    for story, (context, own) in zip(stories, pieces, strict=True):
+    for place, story in enumerate(stories):
+        context, own = pieces[place]
         room = window - max(map(len, own))
         found.append((_fit(story, start, context, room, tokenizer), [[*ending, end] for ending in own]))
     return found

@@ -117,16 +117,24 @@ def compare(
 
 
 def verdict(
-    system: str, differences: Sequence[Difference], measures: Mapping[str, Measure] = MEASURES, primary: str = ""
+    system: str,
+    differences: Sequence[Difference],
+    measures: Mapping[str, Measure] = MEASURES,
+    primary: str = "",
+    in_full: bool = False,
 ) -> str:
-    """What the comparisons show about one system, in words. The primary measure's size is given whatever it is."""
+    """What the comparisons show about one system, in words. It sizes the primary measure, or `in_full` all."""
     own = [d for d in differences if d.system == system]
-    words = {1: "better", -1: "worse", 0: "different"}
+    words = {1: "better", -1: "worse"}
 
     def said(d: Difference) -> str:
-        word = words[np.sign(d.difference * measures[d.measure].better)] if d.detected else "no significant change in"
+        neutral = "greater" if d.difference > 0 else "smaller"
+        word = words.get(np.sign(d.difference * measures[d.measure].better), neutral)
+        word = word if d.detected else "no significant change in"
         return f"{word} {measures[d.measure].label} ({d.difference:+.2f}, interval {d.low:+.2f} to {d.high:+.2f})"
 
+    if in_full:
+        return "; ".join(map(said, own)) + "."
     parts = [f"Primary: {said(d)}." for d in own if d.measure == primary]
     for title in dict.fromkeys(row.group for row in measures.values() if row.group):
         if group := [d for d in own if measures[d.measure].group == title and d.measure != primary]:

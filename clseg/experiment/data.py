@@ -15,6 +15,7 @@ from ..basics import InputError, shipped
 from ..data.corpora import HeldOut, local_first, locate, read_crossed, read_sst2, read_timetravel
 from ..data.readers import read_cloze, read_finished, read_split
 from ..data.story import Split, Story, shuffled
+from ..data.verbatim import as_verbatim
 from ..method.counterfactual import counterfactual_examples
 from ..settings import Settings
 
@@ -44,6 +45,10 @@ class Data:
         )
         return {name: rows for name, rows in vars(self).items() if name in used}
 
+    def takes(self, measure: str) -> bool:
+        """Whether the run has a measure whose name starts so."""
+        return any(name.startswith(measure) for name in self.settings.measures or [measure])
+
     def _file(self, name: str) -> Path:
         folder = self.settings.data_dir
         if folder == "sample":
@@ -56,13 +61,19 @@ class Data:
         if not used:
             raise InputError(f"there are no {name}: {len(read)} were read, and {len(read) - len(kept)} are held out")
         self.counts[name] = {"read": len(read), "removed as held out": len(read) - len(kept), "used": len(used)}
-        return used
+        return [as_verbatim(story) for story in used] if self.settings.stop == "verbatim" else used
 
     @cached_property
     def split(self) -> Split:
         """The user's stories, or else ROCStories as the paper's authors split it."""
         if self.settings.stories:
-            read = partial(read_split, self.settings.stories, self.settings.columns, self.settings.helper_seed)
+            read = partial(
+                read_split,
+                self.settings.stories,
+                self.settings.columns,
+                self.settings.helper_seed,
+                self.settings.contexts_only,
+            )
             return local_first(read, likely=not Path(self.settings.stories).expanduser().exists())
         return Split(*([e.story for e in read_finished(self._file(f"roc_{part}.csv"))] for part in Split._fields))
 
@@ -82,7 +93,8 @@ class Data:
     @cached_property
     def held_out(self) -> HeldOut:
         """Every validation, test and Story Cloze test story, whether or not this run scores it."""
-        return HeldOut([*self.split.val, *self.split.test, *self._cloze_test, *self._cloze_dev])
+        quiz = self._cloze_test if self.takes("cloze") or not self.settings.stories else []
+        return HeldOut([*self.split.val, *self.split.test, *quiz, *self._cloze_dev])
 
     @cached_property
     def train(self) -> list[Story]:
@@ -130,6 +142,8 @@ class Data:
     @cached_property
     def cloze_scored(self) -> list[Story]:
         """The Story Cloze test set or, while settings are being chosen, the held-out validation stories."""
+        if not self.takes("cloze"):
+            return []
         choosing = self.settings.eval_split == "val" and self.settings.cloze_dev
         name = "held-out" if choosing else "test"
         read = self._cloze_dev if choosing else self._cloze_test
@@ -139,7 +153,8 @@ class Data:
     def crossed(self) -> list[Story]:
         """Crossed pairs, one story after the other, less those with a training story. Without their file, none."""
         folder = shipped("data/sample") if self.settings.data_dir == "sample" else Path(self.settings.data_dir)
-        if not (path := folder.expanduser() / "pasta_crossed_pairs.jsonl").exists():
+        path = folder.expanduser() / "pasta_crossed_pairs.jsonl"
+        if not (self.takes("crossed") and path.exists()):
             return []
         read = dict(read_crossed(path))
         seen = HeldOut(self.split.train)

@@ -13,16 +13,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..basics import InputError, derive_seed, digest, unknown
+from ..basics import InputError, derive_seed, digest, uniform_draws, unknown
 from ..data.story import Candidate, Story
 from ..engine.checkpoints import Log
 from ..engine.scoring import log_likelihoods
-from .helpers import Call, Need, base, given, helper_offers, setting_offers, training_stage
+from clseg.experiment.helpers import (
+    Call,
+    Need,
+    first_model,
+    given,
+    helper_offers,
+    setting_offers,
+    starting_model,
+    training_stage,
+)
 from .plan import Plan, Source, content
 from .store import Role, Stage, Work
 from .tuning import tuned
 from ..method.extras import check_contrast, contrasted
-from ..method.generators import rewarded
+from ..method.generators import check_varied, rewarded
 from clseg.method.preferences import (
     Positives,
     PreferenceExample,
@@ -57,7 +66,7 @@ class Round:
     @property
     def model(self) -> Source:
         """The model that writes and ranks this round's candidates."""
-        return self.latest or base(self.plan)
+        return self.latest or first_model(self.plan)
 
     @property
     def by_id(self) -> dict[str, Story]:
@@ -93,14 +102,13 @@ def drawn(round: Round, name: str) -> Candidates:
     kind = plan.catalogue.negatives[name]
     seed = derive_seed(plan.settings.helper_seed, "negatives", name)
     rule = config.candidate_decoding or plan.settings.negative_decoding
-    likely = round.stories if round.latest else plan.data.train
     offers = setting_offers(plan, seed=seed)
-    offers |= helper_offers(plan, plan.decoding(rule, seed), likely, config.candidates, base=round.latest)
+    offers |= helper_offers(plan, plan.decoding(rule, seed), round.stories, config.candidates, base=round.latest)
     for helper, switch in kind.switches.items():
         if not getattr(plan.settings, switch):
             offers[helper] = partial(given, None)
     call = Call.of(kind.function, 1, offers, f"the negative '{name}'")
-    stories = likely if "base" in call.sources else plan.data.train
+    stories = round.stories if "base" in call.sources else plan.data.train
     is_written = any(HELPERS[helper].writes for helper in call.sources)
     draws = config.candidates if is_written and plan.rule(rule).samples else 1
 
@@ -115,13 +123,17 @@ def drawn(round: Round, name: str) -> Candidates:
     return plan.stage(f"{role.name.lower()} {name}", "negatives", compute, facts, call.sources, **details)
 
 # %% ../../nbs/3_experiments/09_flow.ipynb #eda3a73e
-def _filtered(round: Round, label: str, name: str, before: Candidates, chosen: Stage | None = None) -> Candidates:
+def _filtered(round: Round, label: str, name: str, before: Candidates, **earlier: Stage | None) -> Candidates:
     plan = round.plan
     function = plan.catalogue.filters[name].function
-    offers = setting_offers(plan) | {"stories": partial(given, round.by_id)}
+    offers = setting_offers(plan, **{"margin": 0.0} if round.config.random_rewards else {})
+    offers["stories"] = partial(given, round.by_id)
     offers |= helper_offers(plan, plan.decoding("greedy", 0), round.stories, round.config.candidates, base=round.model)
-    if chosen:
-        offers["chosen"] = lambda: Need(lambda folder: plan.result(chosen), sources={"chosen": chosen})
+
+    def result_of(role: str, stage: Stage) -> Need:
+        return Need(lambda folder: plan.result(stage), sources={role: stage})
+
+    offers |= {role: partial(result_of, role, stage) for role, stage in earlier.items() if stage}
     call = Call.of(function, 1, offers, f"the filter '{name}'")
 
     def apply(folder: Path, candidates: list[Candidate]) -> list[Candidate]:
@@ -136,8 +148,15 @@ def _rewarded(round: Round, label: str, before: Candidates) -> Candidates:
     reward = round.plan.reward
 
     def score(folder: Path, candidates: list[Candidate]) -> list[Candidate]:
-        return rewarded(candidates, round.stories, partial(reward, folder))
+        found = rewarded(candidates, round.stories, partial(reward, folder))
+        check_varied(found)
+        return found
 
+    def at_random(folder: Path, candidates: list[Candidate]) -> list[Candidate]:
+        return [replace(each, reward=uniform_draws(1, each.id, each.text)[0]) for each in candidates]
+
+    if round.config.random_rewards:
+        return round.step(f"judge {label}", before, at_random, {"reward": "random"}, {}, role=Role.REWARDED)
     details = {"role": Role.REWARDED, "work": reward.work(round.stories, round.config.candidates)}
     return round.step(f"judge {label}", before, score, reward.facts, {}, **details)
 
@@ -190,18 +209,19 @@ def preferences(round: Round, suffix: str) -> tuple[dict[str, Candidates], Stage
     made = {kind: drawn(round, kind) for kind in config.system.negatives}
     if not config.keep:  # as in the paper, all that was drawn is trained against
         return made, None
-    labels = {kind: f"{HARD}_{kind}{suffix}" for kind in made}
+    labels = {kind: f"{'control' if config.random_rewards else HARD}_{kind}{suffix}" for kind in made}
     for kind, label in labels.items():
         for name in filters:
             if name in config.filters or f"{kind}:{name}" in config.filters:
                 made[kind] = _filtered(round, label, name, made[kind])
-        if config.fit_below:
+        if config.is_rewarded:
             made[kind] = _rewarded(round, label, made[kind])
-    chosen = _chosen(round, made.get("sampled"))
+    samples = made.get("sampled")
+    chosen = _chosen(round, samples)
     for kind, label in labels.items():
         for name, row in filters.items():
-            if row.setting and getattr(round.plan.settings, row.setting):
-                made[kind] = _filtered(round, label, name, made[kind], chosen)
+            if config.by_rank if row.setting == "margin" else row.setting and getattr(round.plan.settings, row.setting):
+                made[kind] = _filtered(round, label, name, made[kind], chosen=chosen, samples=samples)
         made[kind] = _rejected(round, label, made[kind])
     return made, None if config.positives == ("gold",) else chosen
 
@@ -215,15 +235,21 @@ def _examples(round: Round, rejected: Mapping[str, Candidates], chosen: Stage | 
     if contexts:
         sources["contexts"] = contexts
     screen = plan.settings.filter_negatives and bool(rejected)
+    cut_at = plan.settings.max_new_tokens if plan.settings.stop == "verbatim" else 0
 
     def get(folder: Path) -> list[PreferenceExample]:
         negatives = [each for stage in rejected.values() for each in plan.result(stage)]
         positives = plan.result(chosen) if chosen else None
-        examples = preference_examples(round.stories, negatives, positives, screen)
+        answered = [story for story in round.stories if not positives or any(positives[story.id])]
+        examples = [
+            replace(each, cut_at=cut_at) for each in preference_examples(answered, negatives, positives, screen)
+        ]
         altered = reversed(plan.result(contexts)) if contexts else []
         return contrasted(examples, {each.id: each.context for each in altered if each.context})
 
-    return Need(get, {"stories": content(round.stories), "filter": screen, "order": list(rejected)}, sources)
+    return Need(
+        get, {"stories": content(round.stories), "filter": screen, "cut_at": cut_at, "order": list(rejected)}, sources
+    )
 
 
 def _reference(plan: Plan, examples: Need, work: Work) -> Stage[list[list[float]]]:
@@ -279,10 +305,14 @@ def check_config(plan: Plan, config: SystemConfig) -> None:
         check_contrast(
             config.contrast, known.negatives[config.contrast], known.objectives[system.objective], config.positives
         )
-    if "best" in config.positives and not (config.fit_below and "sampled" in system.negatives):
-        raise InputError("the positives 'best' are judged samples: set fit_below, and add sampled to hard_negatives")
-    if config.fit_below and not plan.reward.is_available:
-        raise InputError("fit_below needs a judge, but judge_model is none or its model is out of reach")
+    if "best" in config.positives and "sampled" not in system.negatives:
+        raise InputError("the positives 'best' are judged samples: add sampled to hard_negatives")
+    if config.by_rank and (config.candidates < 2 or not plan.rule(config.candidate_decoding).samples):
+        raise InputError("pairs by rank need several samples of a story: set candidates, or else fit_below")
+    if config.is_rewarded and not plan.reward.is_available:
+        raise InputError("fit_below and the positives 'best' need a reward, but judge_model is none or out of reach")
+    if "gold" in config.positives and not all(story.ending for story in plan.data.train):
+        raise InputError("these prompts have no gold endings to train on; give the system hard, with positives best")
 
 # %% ../../nbs/3_experiments/09_flow.ipynb #4cbe28a9
 def trained(plan: Plan, name: str, config: SystemConfig, alpha: float, seed: int) -> Stage[Log]:
@@ -305,7 +335,7 @@ def trained(plan: Plan, name: str, config: SystemConfig, alpha: float, seed: int
         rejected, chosen = preferences(round, f"-round{number}-{digest(alpha, seed)[:4]}" if latest else "")
         if supervised:
             rejected = {}
-        start = latest or (base(plan) if settings.scl_from == "ft" else settings.model)
+        start = latest or starting_model(plan)
         more_endings = sum(config.keep or plan.catalogue.negatives[kind].each for kind in rejected)
         more_endings += len(config.positives) - 1 + 2 * ("taught" in config.positives)
         work = Work("train", start, [replace(story, negatives={}) for story in round.stories], negatives=more_endings)

@@ -26,7 +26,7 @@ from ..data.story import Story
 from ..engine.decoding import RULES, write_endings
 from ..engine.loading import load_config
 from ..engine.loop import Stepper
-from ..engine.models import Model, evaluating, fuse_gelu, processes, window
+from ..engine.models import Model, evaluating, fuse_gelu, is_large_in_bfloat16, processes, window
 from ..engine.packing import Encoded
 from ..engine.quantising import is_like_llama
 from ..engine.scoring import log_likelihoods
@@ -144,6 +144,7 @@ def probe(
     shape = Shape.of(model)
     scale = 16 if torch.cuda.is_available() else 1
     some = [replace(stories[n % len(stories)], id=str(n), negatives={}) for n in range(32 * scale)]
+    some = [story if story.ending else replace(story, ending=story.prompt) for story in some]
     if not writes:
         ids = torch.full((16 * scale, 64), 5, device=model.device)
         with evaluating(model, bf16):
@@ -225,16 +226,24 @@ class Forecast:
         shape = self.shape(origin(work.model))
         rates = self.rates(origin(work.model))
         tokens = Tokens.of(self.tokenizer, work)
-        if work.action == "write" and isinstance(work.model, str):  # an untrained model runs on
+        if not work.stories[0].ending and self.settings.contexts_only:
+            most = self.settings.max_new_tokens
+            tokens = replace(tokens, ending=most, endings=most * (1 + work.negatives))
+        elif work.action == "write" and isinstance(work.model, str):  # an untrained model runs on
             most = self.settings.max_new_tokens
             tokens = replace(
                 tokens, ending=min(most, 1.4 * tokens.ending) if self.settings.stop == "sentence" else most
             )
         seconds = sum(rates[kind] * count for kind, count in operations(work, shape, tokens).items())
         length = tokens.context + tokens.endings
+        is_half = self.settings.lora_rank and self.settings.bf16 and is_large_in_bfloat16(origin(work.model))
+        if is_half:
+            shape = replace(shape, weights=shape.weights // 2)  # in numbers of four bytes
         unit = shape.width * shape.layers
         batch = min(len(work.stories), facts.get("batch_size", 512)) * length
-        held = min(batch, self.settings.micro_tokens or (8192 if torch.cuda.is_available() else 768))
+        held = min(
+            batch, self.settings.micro_tokens or (8192 if torch.cuda.is_available() else 256 if is_half else 768)
+        )
         logits = held * tokens.endings / length * shape.head / shape.width
         if work.action == "train":
             lora = bool(facts["lora_rank"])

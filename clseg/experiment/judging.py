@@ -19,7 +19,7 @@ from ..engine.loading import NotFetched
 from .plugins import Catalogue
 from .store import Stage, Store, Work
 from ..reward.judge import Card, Diagnosis, read_card
-from ..reward.rewards import Reward, diagnose_with, load_reward, reward_identity, reward_label
+from ..reward.rewards import Named, Reward, diagnose_with, named, named_function, terms_of
 from ..settings import Settings
 
 # %% ../../nbs/3_experiments/10_judging.ipynb #1401f631
@@ -43,41 +43,53 @@ class RunReward:
     waiting: list[Waiting] = field(default_factory=list)
     _known: dict[tuple[Story, str], Diagnosis] = field(default_factory=dict)
 
+    @cached_property
+    def _named(self) -> Named:
+        own = {
+            name: named_function(name, self.catalogue.plugin_id, row) for name, row in self.catalogue.rewards.items()
+        }
+        with downloads(self.settings.download):
+            return named(self.name, own)
+
     @property
-    def is_plugins(self) -> bool:
-        """Whether it is a plugin's function, and not a judge."""
-        return self.name in self.catalogue.rewards
+    def is_code(self) -> bool:
+        """Whether it holds a user's function."""
+        return self._named.is_code
 
     @cached_property
-    def card(self) -> Card | None:
-        """The judge's card, or None if the run has no judge or its model is out of reach."""
-        if self.name == "none" or self.is_plugins:
-            return None
-        card = read_card(self.name)
+    def cards(self) -> list[Card]:
+        """Those of the judges that it is made of."""
+        return [] if self.name == "none" else [read_card(name) for name in self._named.judges]
+
+    @cached_property
+    def is_available(self) -> bool:
+        """False if the run has no reward, or a judge's model is out of reach."""
+        cards = self.cards
         try:
             with downloads(self.settings.download):
-                card.check_available()
+                for card in cards:
+                    card.check_available()
         except NotFetched as error:
             notice(f"This run goes without the judge {self.name}: {error}.")
-            return None
-        return card
+            return False
+        return self.name != "none"
 
     @property
-    def is_available(self) -> bool:
-        """Whether this run has a reward."""
-        return self.is_plugins or self.card is not None
+    def card(self) -> Card | None:
+        """The card of its first judge, if it has any and is available."""
+        return self.cards[0] if self.is_available and self.cards else None
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What the reward adds to a stage's key."""
-        if self.is_plugins:
-            return {"reward": self.name, "code": self.catalogue.plugin_id}
-        return {"reward": reward_identity(self.name), "bf16": self.settings.bf16}
+        if self.is_code:
+            return {"code": self._named.identity, "bf16": self.settings.bf16}
+        return {"reward": self._named.identity, "bf16": self.settings.bf16}
 
-    @cached_property
+    @property
     def label(self) -> str:
         """How the run's files name this reward."""
-        return f"{self.name}@{self.catalogue.plugin_id[:8]}" if self.is_plugins else reward_label(self.name)
+        return self._named.label
 
     def work(self, stories: Sequence[Story], each: int = 1) -> list[Work]:
         """What scoring `each` ending of these stories takes, for forecasts."""
@@ -86,7 +98,7 @@ class RunReward:
 
     def load(self) -> Reward:
         """The reward itself."""
-        return load_reward(self.catalogue.rewards.get(self.name, self.name), **self.settings.pick("bf16", "cache_dir"))
+        return self._named.load(**self.settings.pick("bf16", "cache_dir"))
 
     def _others(self, stories: Sequence[Story]) -> list[tuple[Story, str]]:
         """The endings for these stories that other stages are waiting with."""
@@ -126,10 +138,11 @@ class RunReward:
 
 # %% ../../nbs/3_experiments/10_judging.ipynb #a68e21ed
 def are_related(label: str, other: str) -> bool:
-    """Whether two rewards have one name, one hash, or the same training data."""
+    """Whether two rewards have one hash, or parts with one name or the same training data."""
     name, _, version = label.partition("@")
     other_name, _, other_version = other.partition("@")
-    return name == other_name or version == other_version != "" or {name, other_name} == {"large", "small"}
+    ours, theirs = ({"large" if part == "small" else part for _, part in terms_of(each)} for each in (name, other_name))
+    return bool(ours & theirs) or version == other_version != ""
 
 
 def evaluator_for(reward: RunReward, chosen_by: Collection[str]) -> RunReward:

@@ -23,7 +23,7 @@ from ..engine.models import load_classifier
 from ..evaluation import overlap
 from ..evaluation.measures import PerStory
 from .flow import trained
-from .helpers import Call, Need, Offers, base, given, setting_offers
+from .helpers import Call, Need, Offers, base, given, setting_offers, starting_model
 from .judging import RunReward, Waiting
 from .plan import Plan, Source, content
 from .store import Role, Stage, Work
@@ -66,7 +66,15 @@ def _offers(plan: Plan, title: str, stories: list[Story], written: Endings, mode
     def references() -> Need:
         return given(golds, references=digest(golds), signatures=list(map(overlap.signature, overlap.RECIPES)))
 
+    loaders: dict[Source, Any] = {}
+
+    def loader(role: str, source: Source) -> Need:
+        load = loaders.setdefault(source, partial(plan.load, source))
+        return Need(lambda folder: load, sources={role: source})
+
     return setting_offers(plan) | {
+        "load_system": lambda: loader("model", model),
+        "load_start": lambda: loader("start", starting_model(plan)),
         "stories": lambda: given(stories, stories=content(stories)),
         "references": references,
         "endings": lambda: Need(lambda folder: plan.result(written), sources={"endings": written}),
@@ -114,7 +122,7 @@ def measured(plan: Plan, name: str, measure: str, stories: list[Story], written:
         facts |= {"measure": measure, "code": code}
     offered = {"fit_judge": plan.evaluator, "training_judge": plan.reward}
     rewards = [reward for parameter, reward in offered.items() if parameter in call.needs]
-    if code or any(reward.is_plugins for reward in rewards):  # a plugin may read the stories' negatives too
+    if code or any(reward.is_code for reward in rewards):  # a plugin may read the stories' negatives too
         facts["negatives"] = digest([story.negatives for story in stories])
     stage = plan.stage(title, kind, compute, facts, call.sources, work=call.work, role=Role.MEASURE)
     for reward in rewards:
@@ -148,11 +156,12 @@ def all_measures(
         "training_judge": "training_reward" in plan.rewards,
         "model": model,
         "tokenizer": model,
+        "load_system": model,
         "crossed_pairs": model and plan.data.crossed,
         "cloze_stories": plan.data.cloze_scored,
     }
     lacking = [name for name, there in at_hand.items() if not there]
-    for measure, row in plan.catalogue.measures.items():
+    for measure, row in (plan.measures | {"length": plan.catalogue.measures["length"]}).items():
         if row.function and row.function not in found and not _asks(row.function, *lacking):
             found[row.function] = measured(plan, name, measure, stories, written, model or "")
     return found
@@ -187,14 +196,14 @@ def _variants_of(plan: Plan, system: str, config: SystemConfig | None) -> Iterat
         name = f"{label}-seed{seed}" if len(seeds) > 1 else label
         model: Source = settings.model
         if config:
-            model = trained(plan, name, config, alpha or 0.0, seed)
+            model = trained(plan, name, config, max(settings.alpha) if config.random_rewards else alpha or 0.0, seed)
         elif system == "ft":
             model = base(plan)
         decoding = plan.decoding(settings.decoding, derive_seed(seed, "endings"))
         written = endings(plan, name, model, stories, decoding)
         measures = all_measures(plan, name, stories, written, model)
         about = describe(system, config, alpha)
-        chosen_by = plan.reward.label if config and config.fit_below else ""
+        chosen_by = plan.reward.label if config and config.is_rewarded and not config.random_rewards else ""
         yield Variant(name, label, system, alpha, model, written, measures, about, decoding, chosen_by)
 
 
@@ -203,9 +212,11 @@ def variants(plan: Plan) -> list[Variant]:
     settings = plan.settings
     configs = {name: SystemConfig(system) for name, system in plan.catalogue.systems.items()}
     configs[HARD] = SystemConfig.from_settings(settings)
+    if settings.contexts_only:
+        configs["control"] = replace(configs[HARD], random_rewards=True)
     controls = ["control"] if settings.control else []
     found = []
-    for system in dict.fromkeys([*settings.systems, *controls, *COPIES]):
+    for system in dict.fromkeys([*settings.systems, *controls, *([] if settings.measures else COPIES)]):
         if system in COPIES:
             found.append(copy_baseline(plan, system))
         elif system in configs or system in READY:
@@ -217,6 +228,8 @@ def variants(plan: Plan) -> list[Variant]:
 # %% ../../nbs/3_experiments/11_measuring.ipynb #9e9a16a6
 def known_endings(plan: Plan, model: Source) -> dict[str, list[Stage[PerStory]]]:
     """The measures that judge an ending, on the gold endings and on Story Cloze's right and wrong ones."""
+    if plan.settings.measures:
+        return {}
     scored = plan.data.scored
     quiz = plan.data.cloze_scored[: plan.settings.max_judged or None]
     found = {}

@@ -25,19 +25,27 @@ from ..data.readers import read_split
 from ..engine.checkpoints import Log, check_trackers
 from ..engine.classifiers import contradiction_label
 from ..engine.loading import NotFetched, load_config, refresh, revision
-from ..engine.models import keep_freed_memory, load_classifier, load_encoder, load_model, processes
+from clseg.engine.models import (
+    is_large_in_bfloat16,
+    keep_freed_memory,
+    load_classifier,
+    load_encoder,
+    load_model,
+    processes,
+)
 from ..engine.quantised import uses_gpu
+from ..evaluation.consistency import gold_likelihood
 from ..evaluation.lexicons import wordnet
+from ..evaluation.measures import overlap, text_metrics
 from .data import Data
 from .flow import Candidates, chain_of
-from .helpers import NEW_HEAD, base, sentiment_check
+from .helpers import NEW_HEAD, first_model, sentiment_check
 from .measuring import Endings, Variant, endings, known_endings, variants
 from .plan import Plan
 from .plugins import load_catalogue
 from .store import Role, Stage
 from .workers import Workers, jobs
 from ..method.writer import load_writer, writer_card
-from ..reward.judge import read_card
 from ..settings import Optimising, Settings, Training, Validating
 
 # %% ../../nbs/3_experiments/12_pipeline.ipynb #976be2eb
@@ -67,7 +75,10 @@ def check(settings: Settings, stages: Collection[Stage]) -> None:
 
 def check_report(plan: Plan, measures: Collection[Callable[..., Any]]) -> None:
     """The same for the settings of the report, given the functions of the measures that will be taken."""
-    contradiction_label(load_config(plan.settings.nli_model))
+    if text_metrics in measures:
+        contradiction_label(load_config(plan.settings.nli_model))
+    if {overlap, gold_likelihood, text_metrics} & {*measures} and not all(story.ending for story in plan.data.scored):
+        raise InputError("some of the measures need gold endings; name others, as in -p measures fit,kl,length")
     ids = [story.id for story in plan.data.scored]
     table = plan.catalogue.measures
     primary = plan.settings.primary
@@ -85,7 +96,7 @@ def check_report(plan: Plan, measures: Collection[Callable[..., Any]]) -> None:
 def check_weights(settings: Settings, revisions: Mapping[str, str], stages: Collection[Stage]) -> None:
     """Load those of the named models that these stages use."""
     loaders: list[tuple[str, Callable[[str], Any]]] = [
-        (settings.model, load_model),
+        (settings.model, lambda name: load_model(name, half=is_large_in_bfloat16(name))),
         (settings.counterfactual_model, load_model),
         (settings.sentiment_model, partial(load_classifier, **NEW_HEAD if settings.train_sentiment else {})),
         (settings.nli_model, load_classifier),
@@ -136,8 +147,9 @@ class Pipeline:
             plan.rule(rule)
         self.variants = systems
         self.models: list[Stage[Log]] = [each.model for each in systems if isinstance(each.model, Stage)]
-        self.known_endings = known_endings(plan, base(plan) if self.models else settings.model)
-        needed = in_order([base(plan), *self.models] if self.models else []).values()
+        first_writer = first_model(plan) if self.models else settings.model
+        self.known_endings = known_endings(plan, first_writer)
+        needed = in_order([first_writer, *self.models] if isinstance(first_writer, Stage) else self.models).values()
 
         self.helpers = [stage for stage in needed if stage.role in {Role.HELPER, Role.EXAMPLES}]
         if sentiment := next((stage for stage in self.helpers if stage.subject == "sentiment"), None):
@@ -150,7 +162,7 @@ class Pipeline:
         if any(stage.inputs and len(chain_of(stage)) == 1 for stage in self.negatives.values()):
             decoding = plan.decoding(settings.negative_decoding, settings.helper_seed)
             compared = self.data.train[: settings.max_compared or None]
-            self.base_endings = endings(plan, "of base", base(plan), compared, decoding)
+            self.base_endings = endings(plan, "of base", first_model(plan), compared, decoding)
 
         # The endings come first, so that they are judged together.
         self.measures: list[Stage] = [each.endings for each in plan.evaluator.waiting + plan.reward.waiting]
@@ -176,7 +188,7 @@ class Pipeline:
             for reward in self.plan.rewards.values():
                 if any(waiting.stage.key in keys for waiting in reward.waiting):
                     story = self.data.scored[0]
-                    reward.load()([story], [story.ending])
+                    reward.load()([story], [story.ending or story.prompt])
 
     @property
     def identity(self) -> str:
@@ -184,7 +196,13 @@ class Pipeline:
         named = [
             (v.name, v.chosen_by, [stage.key for stage in (v.endings, *v.measures.values())]) for v in self.variants
         ]
-        shown = self.settings.recipe, self.settings.case_ids, self.settings.primary, self.baseline
+        shown = (
+            self.settings.recipe,
+            self.settings.case_ids,
+            self.settings.primary,
+            self.baseline,
+            self.settings.measures,
+        )
         return digest(named, sorted(self.stages), *shown)[:20]
 
     def outline(self) -> list[dict[str, str]]:
@@ -258,22 +276,23 @@ def fetch_all(settings: Settings) -> list[str]:
     if huggingface_hub.is_offline_mode():
         raise InputError("clseg fetch needs the network, but HF_HUB_OFFLINE is set")
     if settings.stories:
-        read_split(settings.stories, settings.columns)
-    names = [settings.judge_model, *([settings.second_judge] if settings.fit_below else [])]
-    cards = [read_card(name) for name in names if name not in {"none", *load_catalogue(settings.plugin).rewards}]
+        read_split(settings.stories, settings.columns, contexts_only=settings.contexts_only)
+    plan = Plan.of(replace(settings, download=True))
+    cards = list(dict.fromkeys([*plan.reward.cards, *plan.evaluator.cards]))
     for card in cards:
         card.states(cache_dir=settings.cache_dir)
         if card.within(writer_card()) and not uses_gpu():  # the ready writer needs no further download
             load_writer(cache_dir=settings.cache_dir)
-    pipeline = Pipeline(replace(settings, download=True))
+    pipeline = Pipeline(plan.settings, plan)
     for name in pipeline.plan.revisions:
         refresh(name)
     pipeline.check_weights(pipeline.stages.values())
-    if wordnet()[1] == "no-synonyms":
+    lexicons = [wordnet()[1]] if any(row.function is overlap for row in plan.measures.values()) else []
+    if "no-synonyms" in lexicons:
         raise InputError("all else is fetched, but WordNet could not be; install wordnet-base, or set WNSEARCHDIR")
     models = [f"model {name} at {revision(name)[:12]}" for name in pipeline.plan.revisions]
     models += [f"model {card.model} at {card.revision[:12]}" for card in cards]
-    return [*models, *(f"{name}: {counts['read']:,}" for name, counts in pipeline.data.counts.items()), wordnet()[1]]
+    return [*models, *(f"{name}: {counts['read']:,}" for name, counts in pipeline.data.counts.items()), *lexicons]
 
 # %% ../../nbs/3_experiments/12_pipeline.ipynb #f2f0adb1
 @contextmanager

@@ -20,15 +20,16 @@ from ..basics import digest, notice, progress, read_json, unknown, write_json
 from ..data.story import Story
 from ..engine.decoding import Rule
 from ..engine.loading import content_id, load_tokenizer
-from ..engine.models import Model, load_model, processes
+from ..engine.models import Model, is_large_in_bfloat16, load_model, processes
 from ..engine.tokens import Tokenizer, as_chat
+from ..evaluation.measures import Measure
 from .data import Data
 from .judging import RunReward, evaluator_for
 from .plugins import Catalogue, load_catalogue
 from .store import Stage, Store, T
 from ..method.counterfactual import Completer
 from ..method.generators import ModelGenerator
-from ..method.systems import HARD
+from ..method.systems import HARD, SystemConfig
 from ..settings import Decoding, DecodingMachine, Settings, Writing
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #6fa766a2
@@ -40,7 +41,9 @@ _hash = lru_cache(maxsize=8)(digest)  # most stages ask about the same stories
 
 def content(stories: Sequence[Story], endings: bool = True) -> str:
     """A hash of all that the stories hold, apart from their negatives and, if need be, their `endings`."""
-    return _hash(tuple((s.id, s.context, s.speakers, s.system, s.ending if endings else "") for s in stories))
+    return _hash(
+        tuple((s.id, s.context, s.speakers, s.system, s.verbatim, s.ending if endings else "") for s in stories)
+    )
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #dfdd3377
 def shard_size(count: int) -> int:
@@ -110,7 +113,7 @@ class Plan:
         store = Store(settings.cache_dir)
         catalogue = catalogue or load_catalogue(settings.plugin)
         reward = RunReward(settings.judge_model, settings, store, catalogue)
-        if settings.fit_below and HARD in settings.systems and reward.is_available:
+        if SystemConfig.from_settings(settings).is_rewarded and HARD in settings.systems and reward.is_available:
             chosen_by = [reward.label]
         return cls(settings, data or Data(settings), store, catalogue, reward, evaluator_for(reward, chosen_by))
 
@@ -119,6 +122,17 @@ class Plan:
         """The rewards at hand, by the metric that each gives."""
         found = {"fit": self.evaluator} | ({} if self.evaluator is self.reward else {"training_reward": self.reward})
         return {metric: reward for metric, reward in found.items() if reward.is_available}
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        """Those that the run takes. Asking for `fit` asks for any training reward too."""
+        table = self.catalogue.measures
+        chosen = self.settings.measures
+        if strays := {*chosen} - table.keys():
+            raise unknown("measure", min(strays), table)
+        if not chosen:
+            return {name: row for name, row in table.items() if row.by_default}
+        return {name: table[name] for name in (*chosen, *["training_reward"] * ("fit" in chosen))}
 
     def path(self, source: Source) -> str:
         """What to load the model from."""
@@ -130,7 +144,11 @@ class Plan:
 
     def load(self, source: Source) -> tuple[Model, Tokenizer]:
         """A language model and its tokenizer."""
-        return load_model(self.path(source), self.is_chat(source))
+        return load_model(self.path(source), self.is_chat(source), half=self.is_half(source))
+
+    def is_half(self, source: Source) -> bool:
+        """Whether to keep its weights in bfloat16: it is large and stored so, and only adapters will be trained."""
+        return bool(self.settings.lora_rank and self.settings.bf16) and is_large_in_bfloat16(self.path(source))
 
     def tokenizer(self, source: Source) -> Tokenizer:
         """The tokenizer alone."""

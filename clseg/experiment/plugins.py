@@ -7,11 +7,9 @@ __all__ = ['TABLES', 'read_plugin', 'Catalogue', 'load_catalogue']
 
 # %% ../../nbs/3_experiments/03_plugins.ipynb #0a3e8693
 import difflib
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ..basics import InputError, digest, unknown
@@ -22,7 +20,7 @@ from ..method.objectives import OBJECTIVES, ObjectiveRow
 from ..method.preferences import Filter, Kind
 from ..method.systems import COPIES, FILTERS, HARD, NEGATIVES, READY, SYSTEMS, System
 from ..reward.judge import FAULTS
-from ..reward.rewards import REWARDS, Reward
+from ..reward.rewards import REWARDS, Reward, run_file
 
 # %% ../../nbs/3_experiments/03_plugins.ipynb #421e377f
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class _Table:
     reserved: tuple[str, ...] = ()  # besides the built-in names
 
 
-_COLUMNS = ("bleu", "length", "copy_rate", "repetition", "perplexity", "n", "system", "empty", "chosen_by")
+_COLUMNS = ("bleu", "copy_rate", "repetition", "perplexity", "n", "system", "empty", "chosen_by")
 _JUDGES_COLUMNS = ("fit_good", "fit_weak", "fit_wrong", "fit_conflicting", *(f"fault_{name}" for name in FAULTS))
 TABLES = {
     "NEGATIVES": _Table(NEGATIVES, Kind),
@@ -47,11 +45,7 @@ TABLES = {
 
 def read_plugin(path: str, source: bytes) -> dict[str, dict[str, Any]]:
     """Run a plugin's source, and return each of the tables that it may define."""
-    module = ModuleType("clseg_plugin")
-    module.__file__ = path or "<no plugin>"
-    sys.modules[module.__name__] = module
-    names = vars(module)
-    exec(compile(source, path, "exec"), names)
+    names = run_file(path, source)
     for name, value in names.items():
         is_near = difflib.get_close_matches(name.upper(), TABLES, cutoff=0.85)
         if is_near and name not in TABLES and isinstance(value, dict) and is_near[0] not in names:

@@ -59,6 +59,8 @@ def reverse_sentiment(stories: Sequence[Story], reverser: Completer, sentiment: 
 # %% ../../nbs/1_paper/04_negatives.ipynb #0f40be10
 def is_usable(negative: Candidate, story: Story) -> bool:
     """False for an empty negative or the gold ending itself: equation 4 would push against the right answer."""
+    if story.verbatim:
+        return negative.text != story.ending or not story.ending
     return fingerprint(negative.text) not in {"", fingerprint(story.ending)}
 
 

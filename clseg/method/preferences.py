@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['Scorer', 'Positives', 'Kind', 'sampled', 'own', 'several', 'repeats', 'near_gold', 'own_ending', 'unflipped',
-           'below_threshold', 'best_samples', 'Filter', 'by_story', 'keep_some', 'read_teacher', 'merge_positives',
-           'PreferenceExample', 'preference_examples', 'preference_example']
+           'below_threshold', 'best_samples', 'outranked', 'Filter', 'by_story', 'keep_some', 'read_teacher',
+           'merge_positives', 'PreferenceExample', 'preference_examples', 'preference_example']
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #7e48b2af
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -94,9 +95,16 @@ def below_threshold(candidates: Sequence[Candidate], fit_below: float) -> list[C
     return [each for reward, each in _worst_first(candidates) if reward < fit_below]
 
 
-def best_samples(candidates: Sequence[Candidate], fit_below: float) -> dict[str, list[str]]:
-    """Each story's best candidate, where its reward reaches `fit_below`."""
-    return {each.id: [each.text] for reward, each in _worst_first(candidates) if reward >= fit_below}
+def best_samples(candidates: Sequence[Candidate], fit_below: float = 0) -> dict[str, list[str]]:
+    """Each story's best candidate that is not blank, where its reward reaches any `fit_below`."""
+    least = fit_below or -math.inf
+    return {each.id: [each.text] for reward, each in _worst_first(candidates) if reward >= least and each.text.strip()}
+
+# %% ../../nbs/2_beyond/05_preferences.ipynb #4adbde3b
+def outranked(candidates: Sequence[Candidate], samples: Sequence[Candidate], margin: float) -> list[Candidate]:
+    """Drop the candidates that are within `margin` of their story's best sample. The rest come worst first."""
+    best = {each.id: reward for reward, each in _worst_first(samples) if each.text.strip()}
+    return [each for reward, each in _worst_first(candidates) if reward < best.get(each.id, -math.inf) - margin]
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #fa550ee2
 @dataclass(frozen=True)
@@ -152,7 +160,11 @@ def merge_positives(stories: Sequence[Story], sources: Sequence[Positives]) -> d
     """Each story's different endings from these sources, or its gold ending if they have none."""
     merged = {}
     for story in stories:
-        different = {fingerprint(text): text for source in sources for text in source.get(story.id, [])}
+        different = {
+            text if story.verbatim else fingerprint(text): text
+            for source in sources
+            for text in source.get(story.id, [])
+        }
         merged[story.id] = list(different.values()) or [story.ending]
     return merged
 
@@ -165,6 +177,7 @@ class PreferenceExample:
     chosen: tuple[str, ...]
     rejected: tuple[str, ...] = ()
     rejected_contexts: tuple[tuple[str, ...], ...] = ()  # after which the gold ending is rejected
+    cut_at: int = 0  # an ending of just this many tokens was cut off while it was written, so it is not closed
 
 
 def preference_examples(
@@ -185,9 +198,12 @@ def preference_examples(
 def preference_example(story: Story, rejected: Iterable[str], positives: Positives | None) -> PreferenceExample:
     """One story's example."""
     if not positives:
+        if not story.ending.strip():
+            raise InputError(f"story {story.id} has no ending")
         return PreferenceExample(story, (story.ending,), tuple(rejected))
     chosen = positives.get(story.id, [story.ending])
     if isinstance(chosen, str) or not chosen or not all(map(str.strip, chosen)):
         raise InputError(f"story {story.id}: its positives must be a list of one or more endings")
-    known = set(map(fingerprint, chosen))
-    return PreferenceExample(story, tuple(chosen), tuple(text for text in rejected if fingerprint(text) not in known))
+    spelling = str if story.verbatim else fingerprint
+    known = set(map(spelling, chosen))
+    return PreferenceExample(story, tuple(chosen), tuple(text for text in rejected if spelling(text) not in known))

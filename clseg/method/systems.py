@@ -28,6 +28,7 @@ from clseg.method.preferences import (
     Kind,
     below_threshold,
     near_gold,
+    outranked,
     own,
     own_ending,
     repeats,
@@ -59,6 +60,7 @@ FILTERS = {
     "own_ending": Filter(own_ending),
     "unflipped": Filter(unflipped),
     "fitting": Filter(below_threshold, setting="fit_below"),
+    "near_best": Filter(outranked, setting="margin"),
     **EXTRA_FILTERS,
 }
 
@@ -166,12 +168,23 @@ class SystemConfig:
     contrast: str = ""
     fit_below: float = 0
     positives: tuple[str, ...] = ("gold",)
+    random_rewards: bool = False  # which makes it the control of a run on prompts alone
+
+    @property
+    def by_rank(self) -> bool:
+        """Whether its pairs go by rank within a story, and not by a threshold."""
+        return "best" in self.positives and not self.fit_below
+
+    @property
+    def is_rewarded(self) -> bool:
+        """Whether its candidates get rewards."""
+        return bool(self.fit_below) or self.by_rank
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "SystemConfig":
         """That of the system `hard`."""
         system = System(settings.hard_negatives, settings.hard_objective)
-        return cls(system, **settings.pick(*(each.name for each in fields(cls)[1:])))
+        return cls(system, **settings.pick(*(each.name for each in fields(cls)[1:-1])))
 
 # %% ../../nbs/2_beyond/08_systems.ipynb #f4d1a3f0
 _ABOUT = {
@@ -186,6 +199,8 @@ _POSITIVES = {"gold": "the gold endings", "best": "the model's best samples", "t
 
 def describe(name: str, config: SystemConfig | None = None, alpha: float | None = None) -> str:
     """What a system is, in a sentence; nothing if that is not known."""
+    if config and config.random_rewards:
+        return "Trained in the same way and for the same steps, on its own samples with random rewards."
     if name in _ABOUT or not (config or name in SYSTEMS):
         return _ABOUT.get(name, "")
     config = config or SystemConfig(SYSTEMS[name])

@@ -28,7 +28,7 @@ from ..engine.decoding import RULES, write_endings
 from ..engine.loop import Loss, fit
 from ..engine.models import Model, window
 from ..engine.packing import Encoded, encode, to_device
-from ..engine.scoring import Scores, log_likelihoods, score_endings
+from ..engine.scoring import Scores, encoded_likelihoods, log_likelihoods, score_endings
 from ..engine.tokens import Tokenizer
 from ..hashing import identified
 from .extras import contrasted
@@ -60,10 +60,12 @@ def tokenize_examples(tokenizer: Tokenizer, examples: Sequence[PreferenceExample
         stories += [story, *(Story(story.id, context) for context in example.rejected_contexts)]
         endings += [example.chosen + example.rejected, *([story.ending] for _ in example.rejected_contexts)]
     parts = iter(encode(tokenizer, stories, size, endings))
-    return [
-        TokenizedExample(each.story.id, list(islice(parts, 1 + len(each.rejected_contexts))), len(each.chosen))
-        for each in examples
-    ]
+    found = []
+    for each in examples:
+        first, *others = islice(parts, 1 + len(each.rejected_contexts))
+        first = replace(first, endings=[own[:-1] if 0 < each.cut_at == len(own) - 1 else own for own in first.endings])
+        found.append(TokenizedExample(each.story.id, [first, *others], len(each.chosen)))
+    return found
 
 # %% ../../nbs/2_beyond/07_training.ipynb #2cb63561
 def _rows(examples: Sequence[TokenizedExample], width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -101,12 +103,16 @@ def preference_loss(objective: Objective, alpha: float) -> Loss:
 
 # %% ../../nbs/2_beyond/07_training.ipynb #78b0f168
 def reference_scores(
-    model: Model, tokenizer: Tokenizer, examples: Sequence[PreferenceExample], micro_tokens: int = 0, bf16: bool = False
+    model: Model,
+    tokenizer: Tokenizer,
+    examples: Sequence[PreferenceExample],
+    micro_tokens: int = 0,
+    bf16: bool = False,
+    name: str = "reference",
 ) -> list[list[float]]:
     """The summed log-probability of each example's chosen endings, and then of its rejected ones."""
-    stories = [example.story for example in examples]
-    endings = [example.chosen + example.rejected for example in examples]
-    return log_likelihoods(model, tokenizer, stories, "reference", micro_tokens, True, bf16, endings)
+    encoded = [each.parts[0] for each in tokenize_examples(tokenizer, examples, window(model))]
+    return encoded_likelihoods(model, encoded, name, micro_tokens, True, bf16)
 
 # %% ../../nbs/2_beyond/07_training.ipynb #dbf0e6bb
 def validation_scores(
@@ -132,7 +138,7 @@ def _validate(
     samples = write_endings(model, tokenizer, validation[:3], Decoding(stop=stop, bf16=config.bf16), RULES["greedy"])
     found["validation/endings"] = [f"{s.prompt} → {text}" for s, text in zip(validation, samples, strict=False)]
     followed = [each.story for each in examples[:32]]
-    endings = [(each.story.ending, *each.rejected) for each in examples[:32]]
+    endings = [(each.story.ending or each.chosen[0], *each.rejected) for each in examples[:32]]
     rows = log_likelihoods(model, tokenizer, followed, "", config.micro_tokens, bf16=config.bf16, endings=endings)
     found["log p/gold"] = fmean(row[0] for row in rows)
     if negatives := [fmean(row[1:]) for row in rows if row[1:]]:

@@ -33,7 +33,7 @@ from clseg.method.generators import (
     decoding_of_n,
 )
 from ..reward.judge import Card
-from ..reward.rewards import Reward, cached_reward
+from ..reward.rewards import AnyReward, cached_reward
 from ..settings import Settings
 
 # %% ../../nbs/2_beyond/13_writer.ipynb #6cc3251f
@@ -96,7 +96,7 @@ def story_from(text: str) -> Story:
 
 
 def ranked_endings(
-    text: str, count: int, seed: int, judge: str | Path | Reward, writer: str | Path | None, int8: bool
+    text: str, count: int, seed: int, judge: AnyReward, writer: str | Path | None, int8: bool
 ) -> list[Candidate]:
     """The candidates that `end` chooses from, the best first."""
     story = story_from(text)
@@ -112,7 +112,7 @@ def end(
     best_of: int = 4,
     *,
     seed: int = 0,
-    judge: str | Path | Reward = "large",
+    judge: AnyReward = "large",
     writer: str | Path | None = None,
     int8: bool = True,
 ) -> str:

@@ -36,7 +36,8 @@ def lookup(run: Run) -> dict[str, Any]:
             continue
         texts = run.endings(label)
         scores = read_versioned(run.path / "scores" / f"{row['runs'][0]}.json")["scores"]
-        fits = dict(enumerate(map(round, scores.get("fit", []))))
+        rewards = scores.get("fit") or scores.get("training_reward", [])
+        fits = {n: round(value) if "fit_good" in scores else float(f"{value:.3g}") for n, value in enumerate(rewards)}
         faults = _main_faults(scores)
         columns[label] = [[texts[story.id], fits.get(n), faults.get(n)] for n, story in enumerate(run.stories)]
     stories = [
@@ -49,7 +50,8 @@ def lookup(run: Run) -> dict[str, Any]:
 def _facts(run: Run) -> dict[str, str]:
     settings = run.manifest["settings"]
     shown = ("nli_model",) if is_comparison(run) else ("model", "decoding", "alpha", "seed", "nli_model")
-    facts = {name: str(settings[name]) for name in shown}
+    has_nli = any("contradiction" in row for row in run.metrics["systems"].values())
+    facts = {name: str(settings[name]) for name in shown if has_nli or name != "nli_model"}
     if card := run.manifest.get("judge"):
         name = run.metrics.get("judges", {}).get("fit", settings["judge_model"])
         facts["judge"] = f"{name}, which reads {card['model']}"
@@ -63,7 +65,7 @@ def _facts(run: Run) -> dict[str, str]:
     if cloze and settings["rs_filter"] and "kept by the sentiment filter" in cloze:
         share = cloze["kept by the sentiment filter"] / cloze["used"]
         facts["sentiment filter"] = f"kept {share:.1%} of the Story Cloze stories (the paper: 86.5%)"
-    recipes = run.metrics["systems"]["copy_last"]["recipes"]
+    recipes = next(iter(run.metrics["systems"].values()))["recipes"]
     return facts | {f"{name} signature": row["signature"] for name, row in recipes.items()}
 
 
@@ -100,6 +102,7 @@ def report_page(run: Run, quote_stories: bool = True) -> str:
         metrics=run.metrics,
         recipe=run.manifest["settings"]["recipe"],
         comparison=is_comparison(run),
+        own_task=bool(run.manifest["settings"].get("measures")),
         on_rocstories=on_rocstories(run),
         baseline=baseline_of(run),
         about=descriptions(run),

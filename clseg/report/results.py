@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['per_story', 'means', 'read_negatives', 'negative_quality', 'filter_counts', 'data_counts', 'tuning', 'judge_labels',
-           'metrics', 'manifest', 'claim', 'model_card', 'write_results']
+           'metrics', 'manifest', 'claim', 'write_results']
 
 # %% ../../nbs/4_reports/01_results.ipynb #58af52ad
 import json
@@ -12,6 +12,7 @@ import math
 import platform
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -36,6 +37,7 @@ from ..experiment.tuning import validations_of, winner
 from ..method.negatives import attach, is_usable
 from ..method.systems import COPIES, HARD, READY
 from ..migrations import migrated_settings
+from .cards import run_card
 from .runs import collapse, earlier_run, remove_ours, set_aside
 from ..settings import MachineSettings
 
@@ -59,9 +61,10 @@ def means(scores: PerStory) -> dict[str, float]:
 # %% ../../nbs/4_reports/01_results.ipynb #02e1f92e
 def _summary(pipeline: Pipeline, variant: Variant, scores: PerStory) -> dict[str, Any]:
     texts = pipeline.plan.result(variant.endings)
-    recipes = {name: overall for name, (overall, _) in pipeline.plan.result(variant.measures[overlap]).items()}
+    found = pipeline.plan.result(variant.measures[overlap]) if overlap in variant.measures else {}
+    recipes = {name: overall for name, (overall, _) in found.items()}
     variety = {f"distinct{n}": distinct(texts, n) for n in (1, 2)}
-    return recipes[pipeline.settings.recipe] | means(scores) | variety | {"recipes": recipes}
+    return recipes.get(pipeline.settings.recipe, {"n": len(texts)}) | means(scores) | variety | {"recipes": recipes}
 
 
 def _over_seeds(rows: list[Any]) -> Any:
@@ -81,6 +84,8 @@ _inspected: WeakKeyDictionary[Pipeline, dict[str, dict[str, int]]] = WeakKeyDict
 
 def negative_quality(pipeline: Pipeline) -> dict[str, dict[str, int]]:
     """For each kind, the counts of `inspect_negatives` and how many were trained on."""
+    if pipeline.settings.contexts_only:
+        return {}
     if pipeline in _inspected:  # the notebook shows it, and then the report does
         return _inspected[pipeline]
     stories = {story.id: story for story in pipeline.data.train}
@@ -148,7 +153,9 @@ def _warnings(pipeline: Pipeline) -> list[str]:
 
 def judge_labels(pipeline: Pipeline) -> dict[str, str]:
     """Which reward gave `fit`, and which gave any `training_reward`."""
-    return {metric: reward.label for metric, reward in pipeline.plan.rewards.items()}
+    return {
+        metric: reward.label for metric, reward in pipeline.plan.rewards.items() if metric in pipeline.plan.measures
+    }
 
 
 def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any]:
@@ -164,7 +171,8 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
         }
         for label, variants in rows.items()
     }
-    measures = pipeline.plan.catalogue.measures
+    measures = pipeline.plan.measures
+    in_full = bool(pipeline.settings.measures)
     checks = pipeline.having(Role.ACCURACY)
     baseline = pipeline.baseline
     primary = pipeline.settings.primary
@@ -174,13 +182,17 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
         label for label, variants in rows.items() if variants[0].system not in {*READY, *COPIES} and label != baseline
     ]
     contrasted.sort(key=lambda label: rows[label][0].system not in {"clseg", HARD})
+    start = "pt" if pipeline.settings.contexts_only else pipeline.settings.scl_from
+    from_start = compare(stacked, measures, start, primary) if in_full and start in rows else []
+    verdicts = {}
+    for label in contrasted if differences else []:
+        said = verdict(label, differences, measures, primary, in_full)
+        verdicts[label] = _collapses(pipeline, label) + said[:1].upper() + said[1:]
+        if from_start:
+            verdicts[label] += f" Against the starting model: {verdict(label, from_start, measures, in_full=True)}"
     return {
         "format": FORMAT,
-        "verdict": {
-            label: _collapses(pipeline, label) + verdict(label, differences, measures, primary)
-            for label in contrasted
-            if differences
-        },
+        "verdict": verdicts,
         "baseline": baseline,
         "primary": primary if any(primary in row for row in stacked.values()) else "",
         "judges": judge_labels(pipeline),
@@ -206,6 +218,7 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
         "negatives": negative_quality(pipeline),
         "filters": filter_counts(pipeline),
         "data": data_counts(pipeline),
+        **({"from_start": [vars(each) | {"detected": each.detected} for each in from_start]} if from_start else {}),
         **({"sentiment_accuracy": pipeline.plan.result(checks[0])} if checks else {}),
         **({"tuning": trials} if (trials := tuning(pipeline)) else {}),
         **({"warnings": warned} if (warned := _warnings(pipeline)) else {}),
@@ -254,21 +267,6 @@ def claim(out: Path, pipeline: Pipeline) -> None:
     remove_ours(out)
     write_json(out / "manifest.json", manifest(pipeline, finished=False))
 
-# %% ../../nbs/4_reports/01_results.ipynb #ed0ef611
-def model_card(name: str, pipeline: Pipeline, results: dict[str, Any], scores: dict[str, Any], usage: str) -> str:
-    """A README for a trained model: its data, settings and scores."""
-    shown = ("fit", "cloze", "cloze_no_context", "contradiction", "perplexity", "rougeL_f", "meteor")
-    titles = {metric: f"{metric}, by the judge {label}" for metric, label in results["judges"].items()}
-    rows = "".join(f"| {titles.get(key, key)} | {scores[key]:.2f} |\n" for key in shown if key in scores)
-    return (
-        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n# {name}\n\n"
-        f"`{pipeline.settings.model}`, trained by clseg to write the ending of a story.\n\n"
-        f"| measure | score |\n|---|---|\n{rows}\nOverlap signature: `{scores['signature']}`\n\n"
-        f"{usage}\n"
-        f"## Data\n```json\n{json.dumps(results['data'], indent=1)}\n```\n"
-        f"## Settings\n```json\n{json.dumps(pipeline.settings.as_given(), indent=1)}\n```\n"
-    )
-
 # %% ../../nbs/4_reports/01_results.ipynb #b7aff64e
 def _how(negative: Candidate) -> str:
     return f"{negative.text} [{' '.join(negative.context) if negative.context else negative.source}]"
@@ -278,13 +276,19 @@ def _write_negatives(out: Path, pipeline: Pipeline) -> None:
     stories = pipeline.data.train
     rows = [(kind, n) for kind, found in read_negatives(pipeline).items() for n in found]
     judge = {"judge": pipeline.plan.reward.label} if any(n.reward is not None for _, n in rows) else {}
-    write_jsonl(out / "negatives.jsonl", ({"id": n.id, "kind": kind, **vars(n), **judge} for kind, n in rows))
+    origins = {kind: {"judge": "random"} if kind.startswith("control_") else judge for kind, _ in rows}
+    write_jsonl(out / "negatives.jsonl", ({"id": n.id, "kind": kind, **vars(n), **origins[kind]} for kind, n in rows))
     examples = [
         plain_fields(s) | {"negatives": [(kind, _how(n)) for kind, n in rows if n.id == s.id]} for s in stories[:3]
     ]
     write_jsonl(out / "negative_examples.jsonl", examples if rows else [])
+    systems = [stage for stage in pipeline.stages.values() if "positives" in stage.inputs]
+    chosen = {made.subject: stage.inputs["positives"] for stage in systems for made in stage.inputs.values()}
     for kind in pipeline.negatives:
         paired = attach(stories, [n for other, n in rows if other == kind], pipeline.settings.filter_negatives)
+        if kind in chosen:
+            positives = pipeline.plan.result(chosen[kind])
+            paired = [replace(story, ending=text) for story in paired for text in positives.get(story.id, [])]
         write_jsonl(out / "preferences" / f"{kind}.jsonl", preference_rows(paired))
 
 # %% ../../nbs/4_reports/01_results.ipynb #daabb47c
@@ -315,8 +319,8 @@ def write_results(out: Path, pipeline: Pipeline) -> None:
             folder = out / "models" / variant.name
             copy_model(Path(plan.path(variant.model)), folder)
             usage = save_decoding(folder, plan.tokenizer(variant.model), plan.config(variant.decoding))
-            own = results["seeds"].get(variant.name) or results["systems"][variant.label]
-            write_text(folder / "README.md", model_card(variant.name, pipeline, results, own, usage))
+            card = run_card(variant.name, pipeline.settings.as_given(), results)
+            write_text(folder / "README.md", card.text(usage))
     for stage in pipeline.having(Role.HELPER):
         if stage.subject != "base" or "ft" not in logs:
             copy_model(Path(plan.path(stage)), out / "helpers" / stage.subject)

@@ -152,8 +152,11 @@ def _judge_cautions(run: Run) -> Iterator[str]:
         if "judges" not in run.metrics and any(chosen_by(settings, row) for row in rows):
             yield "Fit comes from the judge that trained hard, and overrates it. clseg compare measures it again."
     elif any("training_reward" in row for row in rows) and settings["second_judge"] == "none":
-        yield "There is no fit, since the only judge has trained a system or chosen its endings. Name a second_judge."
-    elif settings.get("judge_model", "none") != "none":
+        yield (
+            "There is no fit, since the only reward has trained a system or chosen its endings, and cannot show "
+            "its own mistakes. Read the endings, and name a second_judge."
+        )
+    elif settings.get("judge_model", "none") != "none" and "fit" in (settings.get("measures") or ["fit"]):
         yield "The judge's model was out of reach, so fit is missing. Fetch it, and run again."
 
 
@@ -173,7 +176,7 @@ def cautions(run: Run) -> list[str]:
         found.append("There is one seed, so the intervals cover the choice of stories but not the luck of training.")
     if "validation stories for tuning" in run.metrics["data"] and settings["eval_split"] == "val":
         found.append("Checkpoints or settings were chosen on validation stories, and validation stories are scored.")
-    if caution := language_caution(run.stories):
+    if not settings.get("measures") and (caution := language_caution(run.stories)):
         found.append(caution)
     return [*found, *_endings_cautions(run), *run.metrics.get("warnings", [])]
 

@@ -62,7 +62,13 @@ def measures_of(metrics: Mapping[str, Any]) -> dict[str, Measure]:
 
 def consistency_columns(metrics: Mapping[str, Any]) -> dict[str, str]:
     """Every measure that has no table of its own, those of one function side by side."""
-    taken = {name for row in metrics["systems"].values() for name in row} - {"gold_loss", *_FIT, *TABLE_2}
+    taken = {name for row in metrics["systems"].values() for name in row} - {
+        "gold_loss",
+        *_FIT,
+        *TABLE_2,
+        *_SURFACE,
+        "kl",
+    }
     shown = {name: row for name, row in measures_of(metrics).items() if row.function is not overlap and name in taken}
     functions = [row.function for row in shown.values()]
     names = sorted(shown, key=lambda name: functions.index(shown[name].function))
@@ -81,7 +87,7 @@ def beside_published(metrics: Mapping[str, Any], ablations: bool, comparable: bo
     columns = ABLATION_COLUMNS if ablations else OVERLAP_COLUMNS
     rows = {}
     for label, row in metrics["systems"].items():
-        if (row["system"] in PUBLISHED_TABLE_3) != ablations:
+        if (row["system"] in PUBLISHED_TABLE_3) != ablations or not row["recipes"]:
             continue
         rows[label] = row["recipes"]["openmeva"]
         if comparable and row["system"] in published:
@@ -118,6 +124,11 @@ def _negative_table(metrics: Mapping[str, Any]) -> pd.DataFrame:
     return table if table["out of"].notna().any() else table.drop(columns="out of")
 
 
+def _quoted(rows: list[tuple[str, str, str]]) -> pd.DataFrame:
+    kept = [row for row in rows if row[1:] != ("gold", "")]
+    return pd.DataFrame(kept, columns=["story", "part", "text"]).set_index("story")
+
+
 def _negative_examples(run: Run) -> pd.DataFrame:
     path = run.path / "negative_examples.jsonl"
     rows = [
@@ -125,7 +136,7 @@ def _negative_examples(run: Run) -> pd.DataFrame:
         for number, story in enumerate(read_rows(path), 1)
         for part, text in [("context", " ".join(story["context"])), ("gold", story["ending"]), *story["negatives"]]
     ]
-    return pd.DataFrame(rows, columns=["story", "part", "text"]).set_index("story")
+    return _quoted(rows)
 
 
 def training_logs(run: Run) -> dict[str, list[dict[str, Any]]]:
@@ -159,7 +170,7 @@ def _case_study(run: Run) -> pd.DataFrame:
     for case in run.manifest["settings"]["case_ids"] or list(by_id)[:3]:
         rows += [(case, "context", by_id[case].prompt), (case, "gold", by_id[case].ending)]
         rows += [(case, label, texts[case]) for label, texts in endings.items() if not label.startswith("copy_")]
-    return pd.DataFrame(rows, columns=["story", "part", "text"]).set_index("story")
+    return _quoted(rows)
 
 # %% ../../nbs/4_reports/03_tables.ipynb #7932b56b
 RECIPE = "metric recipe"
@@ -185,7 +196,7 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
     consistency = consistency_columns(metrics)
     measured = {name for row in systems.values() for name in row}
     fit = {name: title for name, title in _FIT.items() if name in measured}
-    tags = {name: name.removeprefix("tag_") for name in systems["copy_last"] if name.startswith("tag_")}
+    tags = {name: name.removeprefix("tag_") for name in sorted(measured) if name.startswith("tag_")}
     checked = {name for row in metrics["yardsticks"].values() for name in row}
     judges = {name: title for name, title in (fit | consistency).items() if name in checked}
     counts = {name: name for row in metrics["data"].values() for name in row}
@@ -196,14 +207,21 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
         "fit": frame(systems if fit else {}, fit),
         "table2": fault_table(metrics, TABLE_2, without=True),
         "table5": fault_table(metrics, TABLE_5),
-        "consistency": frame(systems, consistency),
-        "surface": frame(systems, _SURFACE | {"distinct1": "distinct-1", "distinct2": "distinct-2"}),
+        "consistency": frame(systems if consistency else {}, consistency),
+        "surface": frame(
+            systems,
+            ({"kl": "KL"} if "kl" in measured else {})
+            | _SURFACE
+            | {"distinct1": "distinct-1", "distinct2": "distinct-2"},
+        ),
         "yardsticks": frame(metrics["yardsticks"], judges | _SURFACE, "endings"),
         "table1": beside_published(metrics, ablations=False, comparable=on_rocstories(run)),
         "table3": beside_published(metrics, ablations=True, comparable=on_rocstories(run)),
-        "standard": frame({label: row["recipes"]["standard"] for label, row in systems.items()}, _STANDARD),
+        "standard": frame(
+            {label: row["recipes"]["standard"] for label, row in systems.items() if row["recipes"]}, _STANDARD
+        ),
         "differences": difference_table(metrics),
-        "seeds": frame(metrics["seeds"], fit | consistency | {"rougeL_f": "RL-F"}),
+        "seeds": frame(metrics["seeds"], fit | consistency | ({"rougeL_f": "RL-F"} if "rougeL_f" in measured else {})),
         "negatives": _negative_table(metrics),
         "filters": frame(filters, steps, "kind").astype("Int64"),
         "negative_examples": _negative_examples(run),

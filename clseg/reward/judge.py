@@ -114,7 +114,10 @@ def folder_of(name: str | Path) -> Path:
     """The folder of a judge that comes with clseg, or that is named by its path."""
     folder = shipped(f"data/judges/{name}") if name in SHIPPED else Path(name).expanduser()
     if not (folder / "judge.json").is_file() or not (folder / "head.safetensors").is_file():
-        raise InputError(f"unknown judge '{name}': choose {', '.join(SHIPPED)}, or a folder from clseg judge-train")
+        raise InputError(
+            f"unknown judge '{name}': choose {', '.join(SHIPPED)}, a folder from clseg judge-train, "
+            "FILE.py#FUNCTION, a classifier's hub id or folder, or a URL"
+        )
     return folder
 
 

@@ -30,7 +30,7 @@ function drawTen() {
     const table = add(card, "table");
     table.className = "prose";
     const lines = endings.map((ending, n) => [systems[n], ...ending]).sort((a, b) => b[2] - a[2]);
-    for (const [name, text, fit, fault] of [["gold", gold], ...lines]) {
+    for (const [name, text, fit, fault] of gold ? [["gold", gold], ...lines] : lines) {
       const line = add(table, "tr");
       for (const cell of [name, text, fit ?? ""]) add(line, "td", cell);
       if (fault) add(add(line.lastChild, "div"), "small", fault);
