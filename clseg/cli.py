@@ -211,7 +211,7 @@ def bench(
     gguf: str = "",
     judged: Int = 0,
     online: Path | None = None,
-    seconds: float = 240,
+    seconds: float = 180,
     json: bool = False,
 ) -> None:
     """Measure speed and memory against other ways to do the same work.

@@ -157,6 +157,7 @@ def test_an_export_writes_the_runs_endings_in_its_own_library(format, run, tiny_
     (out / "gpt2").symlink_to(tiny_models / "gpt2")  # a local base model is named without its path
     written = cards_endings(out, [story.prompt for story in run.stories], monkeypatch)
     assert written == list(run.endings("hard").values()) != list(run.endings("pt").values())
+    assert json.loads((out / "generation_config.json").read_text())["max_new_tokens"] == 6
 
 
 @pytest.mark.parametrize("format", ["transformers", "adapter"])

@@ -68,19 +68,21 @@ class Task:
 
 @dataclass
 class Curve:
-    """One trainer's measurements, taken as its CPU time passes each of the `marks`."""
+    """One trainer's measurements, taken at the step whose CPU time is nearest to each of the `marks`."""
 
     task: Task
     marks: list[float]
     points: list[dict[str, float]] = field(default_factory=list)
     started: float = field(default_factory=time.process_time)
+    spent: float = 0
 
     def is_over(self, model: Model) -> bool:
         """Call this after each step."""
-        spent = time.process_time() - self.started
-        if spent >= self.marks[len(self.points)]:
-            self.points.append({"seconds": spent, **self.task.measure(model)})
-            self.started = time.process_time() - spent
+        step = time.process_time() - self.started - self.spent
+        self.spent += step
+        if self.spent + step / 2 >= self.marks[len(self.points)]:
+            self.points.append({"seconds": self.spent, **self.task.measure(model)})
+            self.started = time.process_time() - self.spent
         return len(self.points) == len(self.marks)
 
 # %% ../../nbs/6_appendix/29_online_bench.ipynb #7187b83d
@@ -88,15 +90,15 @@ def train_clseg(task: Task, model: Model, curve: Curve, **changes: Any) -> None:
     """Sample, reward, pair and train, until the curve is whole."""
     settings = load_settings("prompts", **changes)
     objective = objective_row(partial(dpo, dpo_beta=settings.dpo_beta))
-    for first in count(0, 16):
-        stories = [task.train[n % len(task.train)] for n in range(first, first + 16)]
+    for first in count(0, 24):
+        stories = [task.train[n % len(task.train)] for n in range(first, first + 24)]
         drawn = sample(ModelGenerator(model, task.tokenizer), stories, settings.candidates, SAMPLING)
         scored = rewarded(drawn, stories, task.reward)
         chosen = best_samples(scored)
         rejected = keep_some(outranked(scored, scored, settings.margin), {}, settings.keep)
         found = preference_examples([story for story in stories if story.id in chosen], rejected, chosen)
         examples = [replace(each, cut_at=SAMPLING.max_new_tokens) for each in found]
-        train_on_examples(model, task.tokenizer, examples, objective, Training(**settings.of(Optimising)))
+        train_on_examples(model, task.tokenizer, examples, objective, Training(**settings.of(Optimising), seed=first))
         if curve.is_over(model):
             return
 
@@ -125,6 +127,7 @@ def train_trl(task: Task, model: Model, curve: Curve, trainer: str, **options: A
         "disable_dropout": True,
         "gradient_checkpointing": False,
     }
+    options |= {"beta": 0.0}  # a KL penalty would cost it a pass through a second model
     options |= {"use_cpu": model.device.type == "cpu", "bf16": has_bfloat16(model)}
     options |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     prompts = Dataset.from_list([{"prompt": story.prompt} for story in task.train])
@@ -136,17 +139,13 @@ def train_trl(task: Task, model: Model, curve: Curve, trainer: str, **options: A
         made.train()
 
 # %% ../../nbs/6_appendix/29_online_bench.ipynb #1088c690
-SWEEPS: dict[str, tuple[Callable[..., None], list[dict[str, Any]]]] = {
-    "clseg": (train_clseg, [{"lr": lr, "candidates": candidates} for lr in (3e-5, 6e-5) for candidates in (3, 4)]),
-    "TRL": (
-        train_trl,
-        [{"trainer": name, "learning_rate": lr, "beta": 0.0} for name in ("GRPO", "RLOO") for lr in (3e-5, 1e-4)],
-    ),
-}
+_OURS = [{"lr": 5e-5}, {"lr": 5e-5, "keep": 3}, {"lr": 2e-3, "keep": 3, "lora_rank": 8, "lora_layers": 4}]
+_THEIRS = [{"trainer": name, "learning_rate": lr} for name, lr in [("GRPO", 5e-5), ("GRPO", 1.5e-4), ("RLOO", 1e-4)]]
+SWEEPS: dict[str, tuple[Callable[..., None], list[Any]]] = {"clseg": (train_clseg, _OURS), "TRL": (train_trl, _THEIRS)}
 
 
 def bench_online(
-    data_dir: Path, name: str, seconds: float, held_out: int = 128, reward: str = Settings.sentiment_model
+    data_dir: Path, name: str, seconds: float, held_out: int = 96, reward: str = Settings.sentiment_model
 ) -> dict[str, Any]:
     """Every curve of the two sweeps. Prompts to train on come from sst2_train.tsv, and the others from sst2_dev.tsv."""
     keep_freed_memory()

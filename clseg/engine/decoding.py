@@ -58,14 +58,21 @@ def authors(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding) -> Te
     return logits.scatter(1, seen, logits.gather(1, seen) / 1.2).max(1).indices
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #4d2188c4
+def _drawn(top: Tensor, tokens: Tensor, draws: Tensor, top_p: float) -> Tensor:
+    running = top.where(top.cumsum(1) - top < top_p, 0).cumsum(1)
+    places = torch.searchsorted(running, draws[:, None] * (running[:, -1:] if top_p < 1 else 1))
+    return tokens.gather(1, places.minimum((top > 0).sum(1, keepdim=True) - 1))[:, 0]
+
+
 def nucleus(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding) -> Tensor:
     """Sample from the fewest tokens that hold `top_p` of the probability, given one uniform draw a row."""
     probabilities = (penalise(logits, seen, config.repetition_penalty) / config.temperature).softmax(1)
     top, tokens = probabilities.topk(min(2048, logits.shape[1]))
-    if top.sum(1).min() < config.top_p:
-        top, tokens = probabilities.sort(descending=True)
-    running = top.where(top.cumsum(1) - top < config.top_p, 0).cumsum(1)
-    return tokens.gather(1, torch.searchsorted(running, draws[:, None] * running[:, -1:]))[:, 0]
+    chosen = _drawn(top, tokens, draws, config.top_p)
+    if (rare := top.sum(1) < (config.top_p if config.top_p < 1 else draws)).any():  # only these need a whole sort
+        top, tokens = probabilities[rare].sort(descending=True)
+        chosen[rare] = _drawn(top, tokens, draws[rare], config.top_p)
+    return chosen
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #f916cc06
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from ..basics import InputError, make_folder, notice, progress, read_json, write
 from ..engine.decoding import decoding_for, save_decoding
 from ..engine.loading import find_file, load_tokenizer
 from ..engine.models import Model, is_large_in_bfloat16, load_causal, save_model
-from ..engine.tokens import Tokenizer
+from ..engine.tokens import Tokenizer, end_tokens
 from ..method.writer import writer_card, writer_folder
 from .cards import ModelCard, is_hub_id, run_card, without_path
 from .runs import Run
@@ -181,6 +181,15 @@ def _licence(base: str) -> str:
     return ""
 
 
+def _set_defaults(folder: Path, tokenizer: Tokenizer, config: Decoding) -> None:
+    """Give a bare `generate` as much of the stop rule as its configuration can hold, and none of the makers' taste."""
+    stated = read_json(folder / "generation_config.json")
+    kept = {name: stated[name] for name in ("bos_token_id", "pad_token_id", "clseg_decoding") if name in stated}
+    ends = end_tokens(SimpleNamespace(generation_config=SimpleNamespace(**stated)), tokenizer)
+    rule = {"eos_token_id": ends, "max_new_tokens": config.max_new_tokens}
+    write_json(folder / "generation_config.json", kept | rule | {"repetition_penalty": config.repetition_penalty})
+
+
 LIBRARIES = {"transformers": "transformers", "adapter": "peft", "gguf": "gguf"}
 
 
@@ -211,7 +220,9 @@ def export(
         if not licence:
             notice(f"The licence of {trained.card.base} was not found, so the card says unknown; give --licence NAME.")
         metadata = {"library_name": LIBRARIES[format], "license": licence or "unknown"}
-        usage = save_decoding(new, load_tokenizer(trained.files), trained.decoding, format)
+        tokenizer = load_tokenizer(trained.files)
+        usage = save_decoding(new, tokenizer, trained.decoding, format)
+        _set_defaults(new, tokenizer, trained.decoding)
         write_text(new / "README.md", replace(trained.card, metadata=metadata).text(usage))
         for path in new.iterdir():
             shutil.copymode(new / "README.md", path)
