@@ -10,6 +10,7 @@ project:
     - nbs/manual/recipe/*
     - nbs/manual/pt/*
     - nbs/manual/checks/*
+    - nbs/manual/online.json
     - nbs/manual/readings/*
 
 # Pages show the outputs saved in the notebooks. `./run test -m slow` is what runs them.
@@ -47,6 +48,7 @@ website:
           - nbs/manual/recipe.ipynb
           - nbs/manual/writer.ipynb
           - nbs/manual/judge.ipynb
+          - nbs/manual/own_task.ipynb
           - nbs/manual/compare.qmd
           - nbs/manual/running.qmd
           - nbs/manual/speed.qmd

@@ -12,9 +12,8 @@ import platform
 import shutil
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -106,10 +105,7 @@ def _loaded(paths: Sequence[Path]) -> list[Any]:
     missing = [path for path, session in found.items() if session is None]
     needed = sum(path.with_suffix(".weights").stat().st_size for path in missing)
     check_room("memory", needed + 3e8, Path(), "the model", SMALLER)
-    options = _options()
-    with ThreadPoolExecutor(min(4, threads())) as pool:
-        loaded = pool.map(lambda path: runtime().InferenceSession(path, options, ["CPUExecutionProvider"]), missing)
-        found.update(zip(missing, loaded, strict=True))
+    found |= {path: runtime().InferenceSession(path, _options(), ["CPUExecutionProvider"]) for path in missing}
     _sessions.update(found)
     return list(found.values())
 
@@ -145,6 +141,7 @@ class LightTokenizer:
 _CHUNK = 256  # tokens in one pass
 _latest = [Tree([])]
 _turn = RLock()
+_last_tokenizer = lru_cache(maxsize=1)(LightTokenizer)
 
 
 def _tree_for(context: Sequence[int], fresh: bool) -> Tree:
@@ -168,7 +165,7 @@ class QuantisedModel:
     @cached_property
     def tokenizer(self) -> LightTokenizer:
         """Its tokenizer."""
-        return LightTokenizer(self.files.folder / "text.tokenizer", self.about["bos"], self.about["ends"][0])
+        return _last_tokenizer(self.files.folder / "text.tokenizer", self.about["bos"], self.about["ends"][0])
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -185,8 +182,8 @@ class QuantisedModel:
         angles = (visible.sum(1) - 1)[None, :, None] * frequencies
         return {
             "mask": np.where(visible, 0, -1e30),
-            "cos": np.float32(np.cos(angles)),
-            "sin": np.float32(np.sin(angles)),
+            "cos": np.cos(angles).astype("f"),
+            "sin": np.sin(angles).astype("f"),
         }
 
     def read(self, tree: Tree) -> list[list[np.ndarray]]:

@@ -182,7 +182,7 @@ def end_story(context):
         logits[seen] *= np.where(logits[seen] < 0, {penalty}, 1 / {penalty})
         return np.where(np.isin(vocabulary, allowed_after(written)), logits, -np.inf)
 
-    for token in model.generate(prompt, temp=0, repeat_penalty=1, logits_processor=constrain):
+    for token in model.generate(prompt, temp=0, repeat_penalty=1, logits_processor=[constrain]):
         if token in ends or len(written) == {max_new_tokens}:
             break
         written.append(token)

@@ -132,7 +132,7 @@ class Plan:
             raise unknown("measure", min(strays), table)
         if not chosen:
             return {name: row for name, row in table.items() if row.by_default}
-        return {name: table[name] for name in (*chosen, *["training_reward"] * ("fit" in chosen))}
+        return {name: table[name] for name in (*["training_reward"] * ("fit" in chosen), *chosen)}
 
     def path(self, source: Source) -> str:
         """What to load the model from."""

@@ -16,11 +16,11 @@ from ..migrations import retired
 from ..settings import SETTINGS, MachineSettings, Settings, parse
 
 # %% ../../nbs/3_experiments/02_presets.ipynb #afbd9d9a
-def presets() -> dict[str, dict[str, str]]:
-    """The built-in presets, changed or joined by those of a settings.ini in the current folder."""
+def presets(own: bool = True) -> dict[str, dict[str, str]]:
+    """The built-in presets, changed or joined by the user's `own` in a settings.ini in the current folder."""
     parser = configparser.ConfigParser(interpolation=None, default_section="", inline_comment_prefixes=("#",))
     try:
-        parser.read([shipped("settings.ini"), "settings.ini"], encoding="utf-8-sig")
+        parser.read([shipped("settings.ini"), *["settings.ini"] * own], encoding="utf-8-sig")
     except (configparser.Error, UnicodeError) as error:
         raise InputError(f"settings.ini: {' '.join(str(error).split())}") from None
     return {name: dict(parser[name]) for name in parser.sections()}

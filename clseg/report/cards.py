@@ -71,19 +71,24 @@ _SHOWN = (
 
 
 def _command(settings: Mapping[str, Any]) -> str:
-    """One that gives every setting that matters. The preset `paper` is changed back where it differs."""
+    """The nearest built-in preset, and each setting that differs from it and can alter the results."""
+    given = {name: parse(name, value) for name, value in settings.items() if name not in vars(MachineSettings())}
+    changes = {
+        preset: [name for name in given if given[name] != parse(name, own.get(name, SETTINGS[name].default))]
+        for preset, own in presets(own=False).items()
+    }
+    preset = min(changes, key=lambda preset: len(changes[preset]))
     options = []
-    for name, value in settings.items():
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        usual = presets()["paper"].get(name, SETTINGS[name].default)
-        if name in vars(MachineSettings()) or parse(name, text) == parse(name, usual):
-            continue
+    for name in changes[preset]:
+        text = ",".join(map(str, given[name])) if isinstance(given[name], tuple) else str(given[name])
         if name in {"judge_model", "second_judge"}:
             text = " + ".join(f"{weight:g}*" * (weight != 1) + without_path(each) for weight, each in terms_of(text))
         elif name in _PATHS or name.endswith("model"):
             text = without_path(text)
         options.append(shlex.join(["-p", name, text]))
-    return " \\\n  ".join(["clseg run paper", *(" ".join(options[at : at + 4]) for at in range(0, len(options), 4))])
+    return " \\\n  ".join(
+        [f"clseg run {preset}", *(" ".join(options[at : at + 4]) for at in range(0, len(options), 4))]
+    )
 
 
 def run_card(name: str, settings: Mapping[str, Any], metrics: Mapping[str, Any]) -> ModelCard:

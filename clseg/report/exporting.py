@@ -113,7 +113,7 @@ def _find_adapter(trained: Trained, out: Path) -> None:
     model, _ = trained.load()
     start, _ = load_causal(trained.card.base, trained.revision, half=model.dtype != torch.float32)
     before = start.state_dict()
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     layers = {}
     for name, weight in progress([*model.state_dict().items()], "finding the adapter", "weights"):
         if torch.equal(weight, before[name]):
@@ -167,7 +167,7 @@ def _save_gguf(trained: Trained, out: Path, converter: Path, quantisation: str) 
     merged = out / trained.card.name
     save_model(*trained.load(), merged)
     command = [sys.executable, converter, merged, "--outfile", out / "model.gguf", "--outtype", quantisation]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise InputError(f"{converter} failed: {done.stderr.strip().splitlines()[-1]}")
     (merged / "generation_config.json").rename(out / "generation_config.json")
