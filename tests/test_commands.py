@@ -41,7 +41,7 @@ def test_a_whole_run_leaves_the_documented_folder(whole):
     run, _, done = whole
     assert "too small to rank systems" in done.stdout and "6 of 6 steps" in done.stderr and "steps" not in done.stdout
     assert (
-        re.search(r"== train so \(stage 12 of 77, about [\d.]+ \w+ left\)\n", done.stderr) and "\r" not in done.stderr
+        re.search(r"== train so \(stage 12 of 90, about [\d.]+ \w+ left\)\n", done.stderr) and "\r" not in done.stderr
     )
     assert run.metrics["format"] == 1 and set(run.metrics["systems"]) == SYSTEMS
     assert {path.stem for path in (run.path / "endings").iterdir()} == SYSTEMS

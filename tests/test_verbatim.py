@@ -83,6 +83,13 @@ def test_transcripts_are_conversations(row):
     assert (story.speakers, story.ending, story.negatives) == (("user", "assistant", "user"), GOOD, {"rejected": BAD})
 
 
+def test_a_reply_in_json_is_text(tmp_path):
+    row = {"prompt": "As JSON: ", "chosen": '{"a": [1]}', "rejected": '{"a": [1'}
+    stories = clseg.read_stories([row])
+    write_jsonl(tmp_path / "saved.jsonl", stories)
+    assert clseg.preference_rows(stories) == [row] and clseg.read_stories(tmp_path / "saved.jsonl") == stories
+
+
 def test_a_rare_empty_reply_is_left_out_with_a_notice(capsys):
     rows = [{"chosen": f"{OPENING} {'Yes.' * n}", "rejected": f"{OPENING} No."} for n in range(21)]
     assert len(read_finished(rows)) == 20 and "row 1: the chosen reply is empty" in capsys.readouterr().err

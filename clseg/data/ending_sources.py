@@ -31,7 +31,7 @@ from clseg.data.tables import (
     read_text,
     suffix_of,
 )
-from .text import as_written, exchange, text_in
+from .text import PlainText, as_written, exchange, text_in
 
 # %% ../../nbs/6_appendix/07_ending_sources.ipynb #6d58d9e1
 LONG_CONTEXT = 24  # letters
@@ -198,6 +198,8 @@ def ending_in(row: Row, verbatim: bool = False) -> tuple[str, str]:
     value = row.values[column]
     if isinstance(value, _Verbatim):
         return "", str(value)
+    if verbatim and isinstance(value, str) and "role" not in value[:12]:  # and so no printed chat
+        value = PlainText(value)
     chat = exchange(row.where, column, value)
     text = text_in(row.where, column, value)
     if (kept := as_written(row.where, column, value)) and (verbatim or "\n" in kept.strip()):

@@ -31,7 +31,7 @@ from clseg.data.tables import (
     suffix_of,
 )
 from .text import Sentences, split_sentences, text_rows
-from .verbatim import without_transcripts
+from .verbatim import untangled
 
 # %% ../../nbs/6_appendix/06_readers.ipynb #3b71bda7
 PAIRS = {".source": ".target", ".src": ".tgt", ".post": ".response"}
@@ -182,7 +182,7 @@ def _part_entries(rows: Sequence[Row], named: Roles, contexts_only: bool, short:
     entries = []
     for row in rows:
         if isinstance(given := row.values.get("story"), Story):
-            entries.append(Entry(row.where, given))
+            entries.append(Entry(row.where, given, clean(row.values.get("split"))))
             continue
         roles = roles_of[tuple(row.values)]
         entry = read_entry(row, roles, contexts_only)
@@ -201,7 +201,7 @@ def read_entries(source: Any, columns: Columns = None, contexts_only: bool = Fal
     short: list[str] = []
     for split, rows in _parts(source, named):
         part = _part_entries(
-            [row if any(named.values()) else without_transcripts(row) for row in rows], named, contexts_only, short
+            [row if any(named.values()) else untangled(row) for row in rows], named, contexts_only, short
         )
         entries += (replace(entry, split=split) if split and not entry.split else entry for entry in part)
     if short:

@@ -208,16 +208,20 @@ def is_like_llama(folder: Path) -> bool:
     )
 
 
-def _adapted_layers(adapter: Path) -> set[int] | None:
-    """The layers that an adapter changes, counted from 1; or None if it is not just plain LoRA on layers."""
+def _first_adapted(adapter: Path) -> int | None:
+    """The lowest layer that an adapter changes, counted from 1; or None if it is not just plain LoRA on layers."""
     config = read_json(adapter / "adapter_config.json")
     options = {name: value for name, value in config.items() if value and name not in _HARMLESS}
     path = adapter / "adapter_model.safetensors"
     if options != _PLAIN_LORA or (adapter / "tokenizer_config.json").exists() or not is_readable(path):
         return None
     with safe_open(path, "numpy") as file:
-        found = [re.search(r"\.layers\.(\d+)\..*_proj\.lora_[AB]\.weight$", name) for name in file.offset_keys()]
-    return {int(each[1]) + 1 for each in found if each} if all(found) else None
+        names = set(file.offset_keys())
+    found = [
+        re.fullmatch(r"base_model\.model\.model\.layers\.(\d+)\.\w+\.\w+_proj\.lora_[AB]\.weight", n) for n in names
+    ]
+    is_paired = len(names) == 2 * len({name.replace("lora_B", "lora_A") for name in names})
+    return min(int(each[1]) + 1 for each in found if each) if found and all(found) and is_paired else None
 
 # %% ../../nbs/5_engine/13_quantising.ipynb #8fa1736d
 @dataclass(frozen=True)
@@ -392,10 +396,10 @@ def converted(
 ) -> Converted | None:
     """A model's first `depth` layers, or else all of it, converted if need be. None if it is of another kind."""
     base = Conversion(model, revision, cache_dir.absolute())
-    adapted = _adapted_layers(adapter) if adapter else set()
+    first = _first_adapted(adapter) if adapter else math.inf
     is_folder = Path(model).is_dir()
     is_known = not is_folder and (cache_dir / "int8").is_dir() and (base.folder / "parts.json").exists()
-    if adapted is None or not (is_known or is_like_llama(base.source(weights=False))):
+    if first is None or not (is_known or is_like_llama(base.source(weights=False))):
         return None
     if is_folder:
         base.source()  # which refuses a folder that has changed
@@ -404,11 +408,12 @@ def converted(
     if not 0 < (depth or 1) <= about()["depth"]:
         raise InputError(f"the model '{model}' has layers 1 to {about()['depth']}, and no layer {depth}")
     numbers = range(1, (depth or about()["depth"]) + 1)
+    adapted = [n for n in numbers if n >= first]  # one above it gets other inputs, so it cannot be shared either
     base.ensure(["table", *(f"layer{n}" for n in numbers if n not in adapted), *([] if depth else ["head"])], about)
     changed = base
     if adapter and adapted:
         hashes = [checksum(adapter / name)["sha256"] for name in ("adapter_config.json", "adapter_model.safetensors")]
         changed = replace(base, adapter=adapter, adapter_hash=digest(hashes))
-        changed.ensure([f"layer{n}" for n in sorted(adapted)], about)
+        changed.ensure([f"layer{n}" for n in adapted], about)
     layers = tuple((changed if n in adapted else base).folder / f"layer{n}.onnx" for n in numbers)
     return Converted(base.folder, layers, None if depth else base.folder / "head.onnx")

@@ -149,7 +149,8 @@ def _rewarded(round: Round, label: str, before: Candidates) -> Candidates:
 
     def score(folder: Path, candidates: list[Candidate]) -> list[Candidate]:
         found = rewarded(candidates, round.stories, partial(reward, folder))
-        check_varied(found)
+        if not round.latest:  # later on, a model may have learnt to get the top reward every time
+            check_varied(found)
         return found
 
     def at_random(folder: Path, candidates: list[Candidate]) -> list[Candidate]:

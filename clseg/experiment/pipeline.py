@@ -147,9 +147,9 @@ class Pipeline:
             plan.rule(rule)
         self.variants = systems
         self.models: list[Stage[Log]] = [each.model for each in systems if isinstance(each.model, Stage)]
-        first_writer = first_model(plan) if self.models else settings.model
-        self.known_endings = known_endings(plan, first_writer)
-        needed = in_order([first_writer, *self.models] if isinstance(first_writer, Stage) else self.models).values()
+        yardstick = first_model(plan) if self.models and not settings.measures else settings.model
+        self.known_endings = known_endings(plan, yardstick)
+        needed = in_order([yardstick, *self.models] if isinstance(yardstick, Stage) else self.models).values()
 
         self.helpers = [stage for stage in needed if stage.role in {Role.HELPER, Role.EXAMPLES}]
         if sentiment := next((stage for stage in self.helpers if stage.subject == "sentiment"), None):

@@ -112,8 +112,12 @@ class Plan:
         """The plan that these settings give. `chosen_by` names the rewards that chose any endings from elsewhere."""
         store = Store(settings.cache_dir)
         catalogue = catalogue or load_catalogue(settings.plugin)
-        reward = RunReward(settings.judge_model, settings, store, catalogue)
-        if SystemConfig.from_settings(settings).is_rewarded and HARD in settings.systems and reward.is_available:
+        trains = SystemConfig.from_settings(settings).is_rewarded and HARD in settings.systems
+        is_measured = not settings.measures or any(
+            name.startswith(("fit", "fault_", "training_")) for name in settings.measures
+        )
+        reward = RunReward(settings.judge_model if trains or is_measured else "none", settings, store, catalogue)
+        if trains and reward.is_available:
             chosen_by = [reward.label]
         return cls(settings, data or Data(settings), store, catalogue, reward, evaluator_for(reward, chosen_by))
 

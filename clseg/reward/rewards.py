@@ -241,7 +241,7 @@ def as_name(reward: AnyReward, cache_dir: str) -> str:
 
 def with_reward_names(changes: Mapping[str, Any], cache_dir: str) -> dict[str, Any]:
     """These settings, with each reward among them as its name."""
-    rewards = changes.keys() & {"judge_model", "second_judge"}
+    rewards = [setting for setting in ("judge_model", "second_judge") if changes.get(setting) is not None]
     return {**changes, **{setting: as_name(changes[setting], cache_dir) for setting in rewards}}
 
 # %% ../../nbs/2_beyond/04_rewards.ipynb #f5778e9c
