@@ -586,6 +586,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'clseg.engine.models': { 'clseg.engine.models._centred_head': ('5_engine/models.html#_centred_head', 'clseg/engine/models.py'),
                                      'clseg.engine.models._check_tokenizer': ( '5_engine/models.html#_check_tokenizer',
                                                                                'clseg/engine/models.py'),
+                                     'clseg.engine.models._give_back_memory': ( '5_engine/models.html#_give_back_memory',
+                                                                                'clseg/engine/models.py'),
                                      'clseg.engine.models._load': ('5_engine/models.html#_load', 'clseg/engine/models.py'),
                                      'clseg.engine.models._notice_apple_gpu': ( '5_engine/models.html#_notice_apple_gpu',
                                                                                 'clseg/engine/models.py'),

@@ -71,6 +71,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
+
+def _give_back_memory() -> None:
+    """Weights are mapped from their file, so they cannot reuse the memory of a model that has been dropped."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
 # %% ../../nbs/5_engine/04_models.ipynb #43510397
 def free_memory(device: torch.device) -> float:
     """The bytes that this process can still take on a GPU. A CPU's memory is left to the system."""
@@ -127,6 +134,8 @@ def load_causal(
 
     With `depth` or `adapter` it is for inference only, and on a GPU it is in half precision.
     """
+    if half:
+        _give_back_memory()
     source = pinned(name, revision) if revision else name
     tokenizer = load_tokenizer(adapter if adapter and find_file(adapter, "tokenizer_config.json") else source)
     # Layers are dropped before the weights are widened to float32, which saves memory.
@@ -201,7 +210,7 @@ def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     """Save safetensors weights and the tokenizer, from the main process only."""
     if processes().is_main_process:
         try:
-            model.save_pretrained(folder, max_shard_size="2GB")
+            model.save_pretrained(folder, max_shard_size="2GB" if model.dtype == torch.float32 else "500MB")
         except SafetensorError as error:
             raise OSError(f"cannot write {folder}: {error}") from error
         tokenizer.save_pretrained(folder)

@@ -174,9 +174,9 @@ def _in_float32(model: Model) -> Iterator[None]:
 
     def narrow(module: Any, inputs: Any, output: Any) -> None:
         for weight in module.parameters(recurse=False):
-            weight.data = weight.data.to(dtypes[weight])
+            weight.data = stored[weight]
 
-    dtypes = {weight: weight.dtype for weight in model.parameters()}
+    stored = {weight: weight.data for weight in model.parameters()}
     matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
         undo.enter_context(torch.autocast(model.device.type, enabled=False))
