@@ -139,7 +139,7 @@ def train_trl(task: Task, model: Model, curve: Curve, trainer: str, **options: A
         made.train()
 
 # %% ../../nbs/6_appendix/29_online_bench.ipynb #1088c690
-_OURS = [{"lr": 5e-5}, {"lr": 5e-5, "keep": 3}, {"lr": 2e-3, "keep": 3, "lora_rank": 8, "lora_layers": 4}]
+_OURS = [{"lr": lr} for lr in (5e-5, 1e-4, 2e-4)]
 _THEIRS = [{"trainer": name, "learning_rate": lr} for name, lr in [("GRPO", 5e-5), ("GRPO", 1.5e-4), ("RLOO", 1e-4)]]
 SWEEPS: dict[str, tuple[Callable[..., None], list[Any]]] = {"clseg": (train_clseg, _OURS), "TRL": (train_trl, _THEIRS)}
 
