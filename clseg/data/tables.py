@@ -174,9 +174,9 @@ def _under_header(path: str, grid: Grid, is_header: HeaderTest, wanted: str, eve
 # %% ../../nbs/6_appendix/03_tables.ipynb #f1a075ba
 def _cells(path: Path, text: str, delimiter: str, **options: Any) -> Iterator[tuple[int, list[Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), 10 * MAX_STORY_CHARACTERS))
-    # Spaces before a cell may be its indentation, so they are skipped only in a file that has them before quotes.
+    # Spaces before a cell may be its indentation, so they are skipped only if the header or quotes have them.
     padded = re.search(rf'(?m)(^|{re.escape(delimiter)}) +"(?!"[^\r\n{delimiter}])', text)
-    options = {"strict": True, "skipinitialspace": bool(padded)} | options
+    options = {"strict": True, "skipinitialspace": bool(padded) or f"{delimiter} " in text.partition("\n")[0]} | options
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options)
     line = 1
     try:
