@@ -201,10 +201,9 @@ def ending_in(row: Row, verbatim: bool = False) -> tuple[str, str]:
     if verbatim and isinstance(value, str) and "role" not in value[:12]:  # and so no printed chat
         value = PlainText(value)
     chat = exchange(row.where, column, value)
-    text = text_in(row.where, column, value)
-    if (kept := as_written(row.where, column, value)) and (verbatim or "\n" in kept.strip()):
-        return chat[0] if chat and all(chat) else "", kept
-    return chat if chat and all(chat) else ("", text)
+    before, ending = chat if chat and all(chat) else ("", text_in(row.where, column, value))
+    kept = as_written(row.where, column, value)
+    return before, kept if kept and (verbatim or "\n" in kept.strip()) else ending
 
 
 def other_cells(rows: Sequence[Row]) -> dict[str, list[str]]:

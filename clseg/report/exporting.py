@@ -113,13 +113,14 @@ def _find_adapter(trained: Trained, out: Path) -> None:
     model, _ = trained.load()
     start, _ = load_causal(trained.card.base, trained.revision, half=model.dtype != torch.float32)
     before = start.state_dict()
+    modules = dict(model.named_modules())
     tensors: dict[str, Tensor] = {}
     layers = {}
     for name, weight in progress([*model.state_dict().items()], "finding the adapter", "weights"):
         if torch.equal(weight, before[name]):
             continue
         layer = name.removesuffix(".weight")
-        module = dict(model.named_modules()).get(layer)
+        module = modules.get(layer)
         change = (weight.float() - before[name].float()).cpu()
         if isinstance(module, torch.nn.Linear | Conv1D):
             change = change.T if isinstance(module, Conv1D) else change
