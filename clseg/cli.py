@@ -25,7 +25,7 @@ from .experiment.presets import default_out, load_settings
 from .settings import Settings, parse
 
 # %% ../nbs/6_appendix/23_cli.ipynb #65e2b733
-Preset = Annotated[str, Parameter(help="sample, small, paper, …")]
+Preset = Annotated[str, Parameter(help="sample, small, paper, …, or a run's manifest.json, to repeat it.")]
 RunFolder = Annotated[str | None, Parameter(help="The run folder; by default one under runs/.")]
 
 

@@ -138,7 +138,7 @@ def generate(
     Args:
         best_of: Return the best of this many endings.
         candidates: Add them all with their fit, the greedy one first.
-        judge: Which reward chooses; by default the judge large.
+        judge: Which reward chooses; by default the judge that shares a writer's layers, or else large.
         verifier: Let this NLI model choose instead.
     """
     from clseg.data.readers import read_stories
@@ -151,18 +151,16 @@ def generate(
     read = read_stories(file, columns, contexts_only=contexts_only)
 
     from clseg.engine.quantised import QUANTISED_RULES
-    from clseg.engine.stopping import warn_of_long_endings
     from clseg.method import generators
-    from clseg.method.writer import load_generator
+    from clseg.method.writer import is_writer, judge_for, load_generator
     from clseg.reward.rewards import named
 
     needs_torch = bool(verifier) or options.get("decoding", "greedy") not in QUANTISED_RULES
     generator = load_generator(model, chat, int8 and not needs_torch)
     config = generators.decoding_of_n(generator, best_of, **options)
     if best_of == 1 and not candidates:
-        warn_of_long_endings(read, config.stop)
-        written = replace(generator, progress=True)(read, 1, config)
-        _print_lines({"id": story.id, "ending": ending} for story, (ending,) in zip(read, written, strict=True))
+        written = generators.first_endings(replace(generator, progress=True), read, config)
+        _print_lines({"id": story.id, "ending": ending} for story, ending in zip(read, written, strict=True))
         return
     if verifier:
         from clseg.method.extras import verified_likelihood
@@ -170,7 +168,7 @@ def generate(
         assert isinstance(generator, generators.ModelGenerator)
         reward = verified_likelihood(generator.model, generator.tokenizer, verifier)
     else:
-        chooser = named(judge or "large")
+        chooser = named(judge or (judge_for(model) if is_writer(model) else "large"))
         reward = chooser.load(bf16=config.bf16, int8=int8)
     origin = {} if verifier else {"chosen_by": chooser.label}
     for offered in generators.best_of_n(generator, read, best_of, reward, config, "writing"):
@@ -222,7 +220,7 @@ def end(
     best_of: Int = 4,
     candidates: bool = False,
     seed: Int = 0,
-    judge: str = "large",
+    judge: str | None = None,
     int8: Int8 = True,
     writer: str | None = None,
 ) -> None:
@@ -233,19 +231,19 @@ def end(
         best_of: Choose among this many endings.
         candidates: Show them all with their fit, the best first.
         seed: Another seed gives other samples.
-        judge: large, small, second, a judge's folder, or any other reward.
+        judge: A judge's name or folder, or any other reward; by default the judge that shares the writer's layers.
         writer: A folder from clseg writer-train.
     """
     texts = _story_texts(text)
 
-    from clseg.method.writer import end, ranked_endings
+    from clseg.method.writer import end, judge_for, ranked_endings
     from clseg.reward.judge import Judge
     from clseg.reward.rewards import cached_reward
 
     for story in texts:
         if candidates:
             ranked = ranked_endings(story, best_of, seed, judge, writer, int8)
-            style = "3.0f" if isinstance(cached_reward(judge, int8=int8), Judge) else "9.4g"
+            style = "3.0f" if isinstance(cached_reward(judge or judge_for(writer), int8=int8), Judge) else "9.4g"
             lines = [f"{each.reward:{style}}  {each.text}" for each in ranked] + [""] * (len(texts) > 1)
         else:
             lines = [end(story, best_of, seed=seed, judge=judge, writer=writer, int8=int8)]
@@ -287,22 +285,26 @@ def writer_train(
     teacher: str = "",
     most: Int = 0,
     model: str | None = None,
+    judge: str = "",
+    alpha: float = 1.0,
 ) -> None:
-    """Train a writer on a teacher's endings.
+    """Train a writer on a teacher's endings, and against its own wrong ones.
 
     Args:
         stories: The teacher's stories, such as roc_train.csv.
         contexts_only: Whether the stories are unfinished, if the file does not say.
         teacher: A table of id and ending, in place of clseg's own.
         most: Use only this many of the teacher's stories.
-        model: The base model, in place of SmolLM2-1.7B-Instruct.
+        model: The base model, in place of SmolLM3-3B.
+        judge: What finds its wrong endings; by default a judge that shares the model's layers, or else none.
+        alpha: The weight of the wrong endings; 0 gives the control.
     """
     from clseg.engine.models import keep_freed_memory
-    from clseg.method.writer import BASE, teachers_stories, train_writer
+    from clseg.method.writer_training import BASE, teachers_stories, train_writer
 
     read = teachers_stories(stories, columns, contexts_only)
     keep_freed_memory()
-    print_json(train_writer(read, out.expanduser(), model or BASE, teacher, most))
+    print_json(train_writer(read, out.expanduser(), model or BASE, teacher, most, judge, alpha))
 
 # %% ../nbs/6_appendix/22_commands.ipynb #3232d029
 JudgeName = Annotated[str, Parameter(help="large, small, second, or a folder.")]

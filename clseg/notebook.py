@@ -27,11 +27,19 @@ from .engine.tokens import is_chat_model
 from .experiment.forecast import Clock, Cost, Forecast, check_disk
 from .experiment.pipeline import Pipeline, in_order, naming_the_fetch
 from .experiment.plan import noting_warnings
-from .experiment.presets import default_out, load_settings
+from .experiment.presets import default_out, load_settings, read_record
 from .experiment.store import Stage, in_use
 from .experiment.tuning import validations_of
 from .report.page import write_report
-from .report.results import claim, data_counts, filter_counts, manifest, negative_quality, write_results
+from clseg.report.results import (
+    claim,
+    data_counts,
+    departures,
+    filter_counts,
+    manifest,
+    negative_quality,
+    write_results,
+)
 from .report.runs import Run, earlier_run, publishing
 
 # %% ../nbs/3_experiments/14_notebook.ipynb #523f69f0
@@ -75,11 +83,11 @@ class Experiment:
         earlier_run(self.out)
         with naming_the_fetch(preset, changes), downloads(settings.download):
             self.pipeline = Pipeline(settings)
-            self._check(self.pipeline.remaining)
+            self._check(self.pipeline.remaining, read_record(preset))
         self._held = ExitStack()
         self._held.enter_context(holding(self.out, self.pipeline))
 
-    def _check(self, remaining: list[Stage]) -> None:
+    def _check(self, remaining: list[Stage], record: dict[str, Any] | None) -> None:
         plan = self.pipeline.plan
         settings = self.pipeline.settings
         forecast = Forecast(plan, probing=False)
@@ -87,6 +95,8 @@ class Experiment:
         check_disk(sum(costs.values(), Cost()), plan.store.root, self.out)
         self.pipeline.check_weights(remaining)
         with noting_warnings(self.pipeline.warnings.append):
+            for departure in departures(record, self.pipeline) if record else []:
+                warnings.warn(departure, stacklevel=1)
             warn_of_long_endings(plan.data.scored, settings.stop)
             if forecast.tokenizer.chat_template and not is_chat_model(forecast.tokenizer):
                 advice = "If it is instruction-tuned, set chat to true."

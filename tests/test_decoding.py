@@ -10,10 +10,11 @@ import clseg
 from clseg.bench.rivals import authors_endings
 from clseg.cli import main
 from clseg.data.story import CAKE
-from clseg.engine.decoding import RULES, authors, decoding_for, greedy, nucleus, save_decoding
+from clseg.engine.decoding import RULES, authors, greedy, nucleus, save_decoding
 from clseg.engine.models import save_model
 from clseg.engine.scoring import can_pack
 from clseg.engine.stopping import first_sentence, plain_program
+from clseg.method.generators import ModelGenerator
 from clseg.settings import Decoding
 
 
@@ -187,13 +188,17 @@ def test_a_saved_rule_is_kept_with_what_it_reads_until_the_model_is_trained_agai
     usage = save_decoding(tmp_path, tiny[1], Decoding(decoding="nucleus", top_p=0.5, seed=3, beams=9, stop="eos"))
     assert "`nucleus`, needs clseg" in usage
     model, tokenizer = clseg.load_model(tmp_path)
-    assert decoding_for(model) == Decoding(decoding="nucleus", top_p=0.5, seed=3, stop="eos")
+    assert ModelGenerator(model, None).decoding() == Decoding(decoding="nucleus", top_p=0.5, seed=3, stop="eos")
     clseg.train(model, tokenizer, [CAKE])
     save_model(model, tokenizer, tmp_path / "again")
-    assert decoding_for(model) == decoding_for(clseg.load_model(tmp_path / "again")[0]) == Decoding()
+    assert (
+        ModelGenerator(model, None).decoding()
+        == ModelGenerator(clseg.load_model(tmp_path / "again")[0], None).decoding()
+        == Decoding()
+    )
 
 
 def test_a_decoding_of_a_later_format_is_refused(tiny):
     tiny[0].generation_config.clseg_decoding = {"format": 99}
     with pytest.raises(clseg.InputError, match="generation_config.json: has format 99"):
-        decoding_for(tiny[0])
+        ModelGenerator(tiny[0], None).decoding()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def echo(stories, count, config):
 
 def test_any_function_is_a_generator():
     stories = [clseg.Story("long", ("It snowed all day.",)), clseg.Story("short", ("Hi.",))]
-    candidates = rewarded(sample(echo, stories, 2, Decoding()), stories[::-1], length)
+    candidates = rewarded(sample(echo, stories, 2, Decoding()), stories[::-1], partial(diagnose_with, length))
     assert [(each.id, each.reward) for each in candidates] == [("long", 18), ("long", 10), ("short", 3), ("short", 10)]
     found = best_of_n(echo, stories, 2, length, Decoding(decode_batch=2))
     assert [best_first(own)[0].text for own in found] == ["It snowed all day.", "Then rain."]

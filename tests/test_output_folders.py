@@ -12,7 +12,7 @@ from conftest import SAMPLE, breaking_objective
 
 import clseg
 from clseg.cli import main
-from clseg.method import writer
+from clseg.method import writer_training as writer
 from clseg.reward import judge
 
 FILES = {

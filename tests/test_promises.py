@@ -27,7 +27,7 @@ PUBLIC = {
     "load_model": "name chat half",
     "Scores": "log_odds tokens mask reference",
     "generate": "model tokenizer stories best_of reward progress options",
-    "Negative": "id text source context tag reward",
+    "Negative": "id text source context tag reward fault",
     "sample_negatives": "stories kind seed helpers",
     "scl_loss": "model tokenizer stories alpha",
     "train": "model tokenizer stories alpha objective checkpoint name reference altered positives "

@@ -19,7 +19,7 @@ from clseg.cli import main
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.experiment.store import Role
-from clseg.method.writer import train_writer
+from clseg.method.writer_training import train_writer
 from clseg.notebook import Experiment
 from clseg.report.runs import read_rows
 from clseg.reward.rewards import load_reward

@@ -22,10 +22,12 @@ from clseg.engine.decoding import nucleus
 from clseg.engine.loading import revision
 from clseg.engine.quantised import QuantisedModel, next_token
 from clseg.engine.quantising import converted
+from clseg.engine.scoring import can_pack, log_likelihoods
 from clseg.engine.tokens import story_tokens
 from clseg.experiment.store import Store, entries, prune
 from clseg.method.generators import ModelGenerator, QuantisedGenerator, best_of_n
-from clseg.method.writer import load_writer, train_writer
+from clseg.method.writer import load_writer
+from clseg.method.writer_training import load_for_training, train_writer, untouched
 from clseg.reward.judge import Judge
 from clseg.settings import Decoding
 
@@ -77,7 +79,7 @@ def gap(model, plain, tokenizer):
     starts = [ending[:count] for ending in endings for count in range(len(ending))]
     with torch.no_grad():
         right = np.stack([plain(torch.tensor([context + start])).logits[0, -1] for start in starts])
-    return np.linalg.norm(model.logits(context, starts) - right) / np.linalg.norm(right)
+    return np.linalg.norm(model.logits([context + start for start in starts]) - right) / np.linalg.norm(right)
 
 
 @pytest.mark.parametrize("chunk", [7, 256])
@@ -158,7 +160,7 @@ def test_the_judge_takes_its_states_from_the_writers_pass(pair, monkeypatch):
     writer, judge = load_writer(pair[0]), Judge.load(pair[1])
     (context, (gold, *_)), *_ = story_tokens(writer.model.tokenizer, [CAKE], 256)
     for count in range(len(gold)):
-        writer.model.logits(context, [gold[:count]])
+        writer.model.logits([context + gold[:count]])
     with monkeypatch.context() as patched:
         patched.setattr(quantising.runtime().InferenceSession, "run", lambda *_: pytest.fail("read again"))
         shared = judge([CAKE], [CAKE.ending])
@@ -227,3 +229,23 @@ def test_two_first_uses_at_once_agree_and_a_later_one_imports_no_model_library(t
     first, second = (process.communicate()[0] for process in both)
     later = subprocess.run(command, capture_output=True, text=True)
     assert first == second == later.stdout and first.count("fit") == 4 and later.stderr.endswith("set()\n")
+
+
+def test_training_reads_the_lower_layers_in_eight_bits_and_each_token_once(base, stories, monkeypatch):
+    model, tokenizer, frozen = load_for_training(untouched(str(base)))
+    some = [CAKE, *stories[:3]]
+    plain = clseg.load_model(base)
+    assert can_pack(model) and model.num_parameters() < plain[0].num_parameters()
+    ours, exact = (np.concatenate(log_likelihoods(*each, some)) for each in ((model, tokenizer), plain))
+    assert 0 < abs(ours - exact).max() < 0.03
+    monkeypatch.setattr(frozen, "read", lambda texts: pytest.fail("read again"))
+    assert (np.concatenate(log_likelihoods(model, tokenizer, some)) == ours).all()
+
+
+def test_stories_that_open_alike_get_the_endings_that_they_get_alone(pair, stories):
+    alike = [replace(story, context=(*CAKE.context, *story.context)) for story in stories[:7]]
+    writer = load_writer(pair[0])
+    together = writer(alike, 2, Decoding(max_new_tokens=4, decode_batch=6))
+    for story, texts in zip(alike, together, strict=True):
+        writer([clseg.Story("rain", ("It rained.",))], 1, Decoding(max_new_tokens=1))
+        assert writer([story], 2, Decoding(max_new_tokens=4)) == [texts]

@@ -62,7 +62,7 @@ def test_a_systems_figure_is_the_same_in_every_table_of_one_metric_recipe(report
         if not re.search("RL-|ROUGE|BLEU|METEOR", str(rows)):
             continue
         tex = path.with_suffix(".tex").read_text("utf-8")
-        assert "metric recipe" in tex and tex.count(f"& {rows[0]['metric recipe']} \\\\") == len(rows)
+        assert f"Metric signature: {rows[0]['metric recipe']}" in tex
         for row in rows:
             if row["system"] == "ft" and "RL-F" in row:
                 figures.setdefault(row["metric recipe"], set()).add(round(float(row["RL-F"]), 2))

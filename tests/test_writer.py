@@ -21,7 +21,8 @@ from clseg.engine import models
 from clseg.engine.decoding import save_decoding
 from clseg.engine.scoring import log_likelihoods
 from clseg.method.generators import best_of_n
-from clseg.method.writer import load_writer, teachers_stories, train_writer
+from clseg.method.writer import judge_for, load_writer
+from clseg.method.writer_training import teachers_endings, teachers_stories, train_writer
 from clseg.reward.judge import Judge, save_judge
 from clseg.reward.training import TrainableHead
 from clseg.settings import Decoding
@@ -40,7 +41,7 @@ def writer(stories, teacher, tiny_models, tmp_path_factory):
 
 
 def test_a_teacher_of_other_stories_is_refused(stories, tmp_path):
-    with pytest.raises(clseg.InputError, match="roc_train.csv: 5 of its stories are not among those given"):
+    with pytest.raises(clseg.InputError, match="roc_train.csv: 3 of its stories are not among those given"):
         train_writer(stories, tmp_path, most=5)
 
 
@@ -77,7 +78,9 @@ def test_the_saved_adapter_has_learnt_and_loads_as_any_model(writer, tiny, stori
 
 def test_training_goes_on_after_a_break(writer, stories, teacher, tiny_models, tmp_path, monkeypatch):
     breaking, calls = breaking_objective(at_call=8)
-    monkeypatch.setattr("clseg.method.training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
+    monkeypatch.setattr(
+        "clseg.method.writer_training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0)
+    )
     again = partial(train_writer, stories, tmp_path, str(tiny_models / "gpt2"), teacher)
     with pytest.raises(KeyboardInterrupt):
         again()
@@ -166,7 +169,11 @@ def test_offline_the_advice_fetches_the_large_model(command, tiny_models, tmp_pa
     with downloads(False):
         assert main(command.format(model=tiny_models / "gpt2", file=SAMPLE / "roc_val.csv").split()) == 2
     out, err = capsys.readouterr()
-    assert out == "" and "clseg fetch" in err and err.endswith("-p judge_model large\n")
+    assert (
+        out == ""
+        and "clseg fetch" in err
+        and err.endswith(f"-p judge_model {'second' if 'end' in command else 'large'}\n")
+    )
 
 
 @pytest.mark.parametrize("seed", ["0", "3"])
@@ -251,7 +258,7 @@ def test_on_a_gpu_the_writer_halves_and_is_refused_if_that_does_not_fit(writer, 
 def test_writer_train_loses_no_sentence_of_unfinished_stories(tiny_models, tmp_path, monkeypatch, capsys):
     trained = []
     monkeypatch.setattr(
-        "clseg.method.training.train",
+        "clseg.method.writer_training.train",
         lambda *given, train=clseg.train, **options: trained.extend(given[2]) or train(*given, **options),
     )
     (tmp_path / "stories.csv").write_text(f"id,text\n1,{CAKE.prompt}\n2,It rained. We were bored.\n")
@@ -307,4 +314,47 @@ def test_the_stored_writer_gives_its_recorded_candidates(monkeypatch):
 def test_the_shipped_adapter_is_small_and_pinned():
     folder = ROOT / "data" / "writer"
     assert (folder / "adapter_model.safetensors").stat().st_size < 10e6
+    assert judge_for(None) == "second"
     assert len(json.loads((folder / "writer.json").read_text())["revision"]) == 40
+
+
+def test_the_shipped_teacher_alternates_styles_and_its_edits_become_negatives():
+    ids = [json.loads(line)["id"] for line in (ROOT / "data/teacher/endings.jsonl").read_text().splitlines()]
+    taught = teachers_endings([replace(CAKE, id=id) for id in dict.fromkeys(ids)], most=320)
+    assert [story.id.startswith("taught-") for story in taught] == [False, True] * 160
+    for story, endings in taught.items():
+        (wrong,) = story.negatives.values()
+        assert len(endings) > 1 and wrong not in endings
+
+
+def test_two_rounds_train_against_judged_samples_and_resume(
+    stories, teacher, tiny_models, tiny_judge, tmp_path, monkeypatch
+):
+    calls = []
+
+    def noting(model, tokenizer, given, **options):
+        calls.append((given, options))
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return clseg.train(model, tokenizer, given, **options)
+
+    def adapter(name, **changes):
+        options = {"most": 16, "judge": str(tiny_judge)} | changes
+        train_writer(stories, tmp_path / name, str(tiny_models / "gpt2"), teacher, **options)
+        assert len(list((tmp_path / name).iterdir())) == 3
+        return (tmp_path / name / "adapter_model.safetensors").read_bytes()
+
+    monkeypatch.setattr("clseg.method.writer_training.train", noting)
+    whole = adapter("whole")
+    (first, _), (second, options) = calls
+    assert [story.id for story in first + second] == [story.id for story in stories[:16]]
+    assert options["objective"] == "anchored_dpo" and not any(story.negatives for story in first)
+    rejected = [(story, text) for story in second for text in story.negatives.values()]
+    assert rejected and max(clseg.judge(*zip(*rejected, strict=True), tiny_judge)) < 60.1
+    with pytest.raises(KeyboardInterrupt):
+        adapter("broken")
+    with pytest.raises(clseg.InputError, match="was begun with another"):
+        adapter("broken", most=12)
+    assert adapter("broken") == whole and len(calls) == 5
+    assert adapter("control", alpha=0) != whole
+    assert calls[-1][1]["positives"] == options["positives"] and not any(story.negatives for story in calls[-1][0])

@@ -114,7 +114,7 @@ def authors_endings(model: Model, tokenizer: Tokenizer, stories: Sequence[Story]
             logits = _never_empty(tokenizer, width)(ids, model(input_ids=ids, use_cache=False).logits[:, -1])
             ids = torch.cat([ids, logits.argmax(1, keepdim=True)], 1)
             text, over = _text(tokenizer, ids[0, width:])
-            if over or ids[0, -1].item() in end_tokens(model, tokenizer):
+            if over or ids[0, -1].item() in end_tokens(vars(model.generation_config), tokenizer):
                 break
         endings.append(text)
     return endings

@@ -77,6 +77,7 @@ class Candidate:
     context: tuple[str, ...] | None = None  # the altered context that it was written for
     tag: int | None = None  # the sentiment that was asked for
     reward: float | None = None  # once a reward has scored it
+    fault: str = ""  # its main fault, if a judge has found it wrong
 
 # %% ../../nbs/1_paper/01_stories.ipynb #f7da22c6
 class Split(NamedTuple):

@@ -8,13 +8,12 @@ __all__ = ['RULES', 'penalise', 'greedy', 'authors', 'nucleus', 'Rule', 'opening
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #4919f524
 import inspect
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -146,7 +145,7 @@ def _write(
     """Decode one batch with a key-value cache, dropping each row as it finishes."""
     seen, mask = _left_pad(prompts, model.device)
     width = seen.shape[1]
-    ends = tuple(end_tokens(model, tokenizer))
+    ends = tuple(end_tokens(vars(model.generation_config), tokenizer))
     assert rule.function is not None
     logits, cache = _read_prompts(model, prompts, width + config.max_new_tokens)
     rows = list(range(len(prompts)))
@@ -182,7 +181,7 @@ def _write_with_transformers(
     """The same rules inside `model.generate`: for beam search, and for models with a cache of their own kind."""
     ids, mask = _left_pad(prompts, model.device)
     width = ids.shape[1]
-    ends = tuple(end_tokens(model, tokenizer))
+    ends = tuple(end_tokens(vars(model.generation_config), tokenizer))
 
     def choose(seen: Tensor, logits: Tensor) -> Tensor:
         logits = openings(tokenizer, logits.shape[1], logits.device, ends).constrain(
@@ -252,11 +251,11 @@ def write_endings(
     return [endings[index] for index in range(len(prompts))]
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #1d24aa9c
-def decoding_for(model: Model, **options: Any) -> Decoding:
-    """The `options`, over the decoding that a run saved with this model, over the defaults."""
-    saved = dict(getattr(model.generation_config, "clseg_decoding", {}))
+def decoding_for(generation: Mapping[str, Any], folder: str | Path, **options: Any) -> Decoding:
+    """The `options`, over the decoding that a run saved in this generation configuration, over the defaults."""
+    saved = dict(generation.get("clseg_decoding", {}))
     if saved:
-        check_format(saved.pop("format", None), Path(model.name_or_path, "generation_config.json"))
+        check_format(saved.pop("format", None), Path(folder, "generation_config.json"))
     config = Decoding(**saved | options)
     if config.decoding not in RULES:
         raise unknown("decoding", config.decoding, RULES)
@@ -272,7 +271,7 @@ def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding, format: 
     generation.pop("_from_model_config", None)  # under this mark, transformers drops every key that is not its own
     write_json(path, generation | {"clseg_decoding": {"format": FORMAT, **saved}})
 
-    ends = end_tokens(SimpleNamespace(generation_config=SimpleNamespace(**generation)), tokenizer)
+    ends = end_tokens(generation, tokenizer)
     settings = ", ".join(f"`{name} {value}`" for name, value in saved.items())
     usage = [
         f"This model was scored with {settings}." + " clseg decodes it so." * (format == "transformers"),

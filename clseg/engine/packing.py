@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['T', 'Encoded', 'encode', 'balance', 'arrange', 'packed_width', 'to_device', 'Packed', 'pack', 'attention_mask',
-           'token_budget', 'even_parts', 'micro_batches']
+           'usual_budget', 'token_budget', 'even_parts', 'micro_batches']
 
 # %% ../../nbs/5_engine/06_packing.ipynb #150d8264
 import math
@@ -133,12 +133,14 @@ def attention_mask(packed: Packed, dtype: torch.dtype) -> Tensor:
 T = TypeVar("T", bound=Sized)
 
 
+def usual_budget(on_gpu: bool, half: bool) -> int:
+    """Tokens in one forward pass. On a CPU, a model in `half` precision is so for lack of memory."""
+    return 8192 if on_gpu else 256 if half else 768
+
+
 def token_budget(model: Model, micro_tokens: int) -> int:
-    """Tokens in one forward pass: the setting, or at 0 a size that suits the device."""
-    on_cpu = (
-        256 if next(model.parameters()).dtype == torch.bfloat16 else 768
-    )  # a model in half precision is so for lack of memory
-    return micro_tokens or (8192 if model.device.type == "cuda" else on_cpu)
+    """The setting, or at 0 a size that suits the model's device."""
+    return micro_tokens or usual_budget(model.device.type == "cuda", next(model.parameters()).dtype == torch.bfloat16)
 
 
 def even_parts(sizes: Sequence[int], budget: int, at_least: int = 1) -> list[list[int]]:

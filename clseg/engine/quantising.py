@@ -15,7 +15,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -270,8 +269,7 @@ def _save_text(path: Path, source: Path) -> None:
     config = load_config(source)
     tokenizer = load_tokenizer(source)
     stated = source / "generation_config.json"
-    generation = SimpleNamespace(**read_json(stated)) if stated.is_file() else config
-    ends = end_tokens(SimpleNamespace(generation_config=generation), tokenizer)
+    ends = end_tokens(read_json(stated) if stated.is_file() else vars(config), tokenizer)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = {"heads": config.num_attention_heads, "groups": config.num_key_value_heads, "size": size}
     about = {"width": config.hidden_size, **heads, "epsilon": float(config.rms_norm_eps)}

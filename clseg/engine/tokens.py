@@ -9,7 +9,7 @@ __all__ = ['Tokenizer', 'Model', 'CHAT_DATE', 'TODAY', 'StoryTokens', 'Endings',
 # %% ../../nbs/5_engine/03_tokens.ipynb #4f64badf
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import lru_cache
@@ -107,9 +107,9 @@ def closing_token(tokenizer: Tokenizer) -> int:
     return marks[0] if marks else tokenizer.eos_token_id
 
 
-def end_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
-    """The tokenizer's end-of-text, and any other token that the model says it ends with, such as an end of turn."""
-    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+def end_tokens(generation: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+    """The tokenizer's end-of-text, and any other end token in a model's generation configuration."""
+    own = generation.get("eos_token_id")
     others = own if isinstance(own, list | tuple) else [own]
     return [
         token

@@ -148,7 +148,7 @@ def _rewarded(round: Round, label: str, before: Candidates) -> Candidates:
     reward = round.plan.reward
 
     def score(folder: Path, candidates: list[Candidate]) -> list[Candidate]:
-        found = rewarded(candidates, round.stories, partial(reward, folder))
+        found = rewarded(candidates, round.stories, partial(reward.diagnose, folder))
         if not round.latest:  # later on, a model may have learnt to get the top reward every time
             check_varied(found)
         return found
@@ -159,7 +159,7 @@ def _rewarded(round: Round, label: str, before: Candidates) -> Candidates:
     if round.config.random_rewards:
         return round.step(f"judge {label}", before, at_random, {"reward": "random"}, {}, role=Role.REWARDED)
     details = {"role": Role.REWARDED, "work": reward.work(round.stories, round.config.candidates)}
-    return round.step(f"judge {label}", before, score, reward.facts, {}, **details)
+    return round.step(f"judge {label}", before, score, reward.facts | {"gives": "faults"}, {}, **details)
 
 
 def chain_of(last: Candidates) -> list[Candidates]:
@@ -221,7 +221,7 @@ def preferences(round: Round, suffix: str) -> tuple[dict[str, Candidates], Stage
     chosen = _chosen(round, samples)
     for kind, label in labels.items():
         for name, row in filters.items():
-            if config.by_rank if row.setting == "margin" else row.setting and getattr(round.plan.settings, row.setting):
+            if config.by_rank if row.by_rank else row.setting and getattr(round.plan.settings, row.setting):
                 made[kind] = _filtered(round, label, name, made[kind], chosen=chosen, samples=samples)
         made[kind] = _rejected(round, label, made[kind])
     return made, None if config.positives == ("gold",) else chosen

@@ -26,8 +26,8 @@ from ..data.story import Story
 from ..engine.decoding import RULES, write_endings
 from ..engine.loading import load_config
 from ..engine.loop import Stepper
-from ..engine.models import Model, evaluating, fuse_gelu, is_large_in_bfloat16, processes, window
-from ..engine.packing import Encoded
+from ..engine.models import Model, evaluating, fuse_gelu, processes, window
+from ..engine.packing import Encoded, usual_budget
 from ..engine.quantising import is_like_llama
 from ..engine.scoring import log_likelihoods
 from ..engine.tokens import Tokenizer, story_tokens
@@ -236,14 +236,12 @@ class Forecast:
             )
         seconds = sum(rates[kind] * count for kind, count in operations(work, shape, tokens).items())
         length = tokens.context + tokens.endings
-        is_half = self.settings.lora_rank and self.settings.bf16 and is_large_in_bfloat16(origin(work.model))
+        is_half = self.plan.is_half(origin(work.model))
         if is_half:
             shape = replace(shape, weights=shape.weights // 2)  # in numbers of four bytes
         unit = shape.width * shape.layers
         batch = min(len(work.stories), facts.get("batch_size", 512)) * length
-        held = min(
-            batch, self.settings.micro_tokens or (8192 if torch.cuda.is_available() else 256 if is_half else 768)
-        )
+        held = min(batch, self.settings.micro_tokens or usual_budget(torch.cuda.is_available(), is_half))
         logits = held * tokens.endings / length * shape.head / shape.width
         if work.action == "train":
             lora = bool(facts["lora_rank"])

@@ -132,10 +132,6 @@ class RunReward:
             self._score(folder, [pair for pair in [*asked, *self._others(stories)] if pair not in self._known])
         return [self._known[pair] for pair in asked]
 
-    def __call__(self, folder: Path, stories: Sequence[Story], endings: Sequence[str]) -> list[float]:
-        """The reward of each ending."""
-        return [each.fit for each in self.diagnose(folder, stories, endings)]
-
 # %% ../../nbs/3_experiments/10_judging.ipynb #a68e21ed
 def are_related(label: str, other: str) -> bool:
     """Whether two rewards have one hash, or parts with one name or the same training data."""

@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['Scorer', 'Positives', 'Kind', 'sampled', 'own', 'several', 'repeats', 'near_gold', 'own_ending', 'unflipped',
-           'below_threshold', 'best_samples', 'outranked', 'Filter', 'by_story', 'keep_some', 'read_teacher',
-           'merge_positives', 'PreferenceExample', 'preference_examples', 'preference_example']
+           'below_threshold', 'best_samples', 'outranked', 'Filter', 'by_story', 'faults_in_turn', 'keep_some',
+           'read_teacher', 'merge_positives', 'PreferenceExample', 'preference_examples', 'preference_example']
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #7e48b2af
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from ..basics import InputError, shipped
@@ -46,12 +48,12 @@ def own(stories: Sequence[Story]) -> list[Candidate]:
 
 
 def several(
-    make: Callable[[Sequence[Story]], list[Candidate]], stories: Sequence[Story], count: int
+    make: Callable[[Sequence[Story]], list[Candidate]], stories: Sequence[Story], times: int
 ) -> list[Candidate]:
-    """Draw a kind `count` times for each story."""
-    if count == 1:
+    """Draw a kind several times for each story."""
+    if times == 1:
         return make(stories)
-    return [replace(each, id=each.id.rpartition("#")[0]) for each in make(copies(stories, count))]
+    return [replace(each, id=each.id.rpartition("#")[0]) for each in make(copies(stories, times))]
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #561f52db
 def repeats(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -113,6 +115,7 @@ class Filter:
 
     function: Callable[..., list[Candidate]]
     setting: str = ""
+    by_rank: bool = False  # whether it runs when the pairs go by rank, even at a setting of 0
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #f3eaab53
 # Given stories and some endings for each, a scorer gives each ending's log-probability.
@@ -127,10 +130,16 @@ def by_story(candidates: Iterable[Candidate]) -> dict[str, list[Candidate]]:
     return groups
 
 
+def faults_in_turn(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The first candidate with each fault, then the second with each, and so on."""
+    counters: dict[str, Iterator[int]] = defaultdict(count)
+    return sorted(candidates, key=lambda each: next(counters[each.fault]))
+
+
 def keep_some(
     candidates: Sequence[Candidate], stories: Mapping[str, Story], keep: int, scorer: Scorer | None = None
 ) -> list[Candidate]:
-    """At most `keep` candidates a story: the first, or those that `scorer` finds likeliest."""
+    """At most `keep` candidates a story, of different faults: the first, or those that `scorer` finds likeliest."""
     groups = by_story(candidates)
     crowded = [id for id, group in groups.items() if len(group) > keep]
     if scorer and crowded:
@@ -138,7 +147,7 @@ def keep_some(
         for id, scores in zip(crowded, scorer([stories[id] for id in crowded], texts), strict=True):
             ranked = sorted(zip(scores, groups[id], strict=True), key=lambda pair: -pair[0])
             groups[id] = [each for _, each in ranked]
-    return [each for group in groups.values() for each in group[:keep]]
+    return [each for group in groups.values() for each in faults_in_turn(group)[:keep]]
 
 # %% ../../nbs/2_beyond/05_preferences.ipynb #3a3722f2
 Positives = Mapping[str, Sequence[str]]

@@ -60,7 +60,7 @@ FILTERS = {
     "own_ending": Filter(own_ending),
     "unflipped": Filter(unflipped),
     "fitting": Filter(below_threshold, setting="fit_below"),
-    "near_best": Filter(outranked, setting="margin"),
+    "near_best": Filter(outranked, setting="margin", by_rank=True),
     **EXTRA_FILTERS,
 }
 

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any
 
 import huggingface_hub
@@ -50,8 +49,7 @@ class Trained:
 
 def _decoding(folder: Path, **options: Any) -> Decoding:
     path = folder / "generation_config.json"
-    generation = SimpleNamespace(**read_json(path) if path.exists() else {})
-    return decoding_for(SimpleNamespace(generation_config=generation, name_or_path=folder), **options)
+    return decoding_for(read_json(path) if path.exists() else {}, folder, **options)
 
 
 def _from_run(folder: Path) -> Trained:
@@ -71,6 +69,8 @@ def _from_writer(folder: Path) -> Trained:
     about = read_json(folder / "writer.json")
     load = partial(load_causal, base.model, base.revision, adapter=folder)
     data = f"LoRA, for one pass over a teacher's endings for {about['stories']} stories."
+    if about.get("alpha"):
+        data += " The second half of it was also against wrong endings, under anchored DPO."
     command = f"clseg writer-train OUT --stories FILE --model {without_path(base.model)} --most {about['stories']}"
     results = about.get("results") or f"Its last training loss was {about['likelihood']}. Nothing else was measured."
     card = ModelCard(folder.name, base.model, about.get("data", data), command, results)
@@ -186,7 +186,7 @@ def _set_defaults(folder: Path, tokenizer: Tokenizer, config: Decoding) -> None:
     """Give a bare `generate` as much of the stop rule as its configuration can hold, and none of the makers' taste."""
     stated = read_json(folder / "generation_config.json")
     kept = {name: stated[name] for name in ("bos_token_id", "pad_token_id", "clseg_decoding") if name in stated}
-    ends = end_tokens(SimpleNamespace(generation_config=SimpleNamespace(**stated)), tokenizer)
+    ends = end_tokens(stated, tokenizer)
     rule = {"eos_token_id": ends, "max_new_tokens": config.max_new_tokens}
     write_json(folder / "generation_config.json", kept | rule | {"repetition_penalty": config.repetition_penalty})
 

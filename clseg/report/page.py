@@ -11,14 +11,16 @@ import io
 from typing import Any
 
 import pandas as pd
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from ..basics import read_versioned, write_text
+from ..basics import atomic, read_versioned, write_text
 from ..method.systems import COPIES
+from .captions import captioned
 from .figures import FIGURES
 from .runs import Run, baseline_of, cautions, is_comparison
-from .study import csv_text, render
-from .tables import JUDGE, RECIPE, cell_text, descriptions, latex, on_rocstories, tables
+from .study import render
+from .tables import JUDGE, RECIPE, cell_text, descriptions, on_rocstories, tables
 from ..reward.judge import FAULTS
 
 # %% ../../nbs/4_reports/05_page.ipynb #f7fd2bb5
@@ -117,12 +119,15 @@ def report_page(run: Run, quote_stories: bool = True) -> str:
 
 
 def write_report(run: Run) -> str:
-    """Write report.html and each table as CSV and LaTeX, from the run folder alone. Returns the page."""
-    for name, table in tables(run).items():
-        cells = table.reset_index().astype(object)
-        rows = [list(cells.columns), *cells.where(cells.notna(), "").values.tolist()]
-        write_text(run.path / "tables" / f"{name}.csv", csv_text(rows))
-        write_text(run.path / "tables" / f"{name}.tex", latex(table))
+    """Write report.html, and each table and figure for a paper, from the run folder alone. Returns the page."""
+    for table in captioned(run):
+        for suffix, text in {"csv": table.csv(), "tex": table.latex(), "md": table.markdown()}.items():
+            write_text(run.path / "tables" / f"{table.name}.{suffix}", text)
+    for name, draw in FIGURES.items():
+        if figure := draw(run):
+            # Publishers refuse matplotlib's usual Type 3 fonts, and a date would make each copy of the file differ.
+            with atomic(run.path / "figures" / f"{name}.pdf") as scratch, rc_context({"pdf.fonttype": 42}):
+                figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
     page = report_page(run)
     write_text(run.path / "report.html", page)
     return page

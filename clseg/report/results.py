@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['per_story', 'means', 'read_negatives', 'negative_quality', 'filter_counts', 'data_counts', 'tuning', 'judge_labels',
-           'metrics', 'manifest', 'claim', 'write_results']
+           'metrics', 'code_commit', 'data_hashes', 'departures', 'manifest', 'claim', 'write_results']
 
 # %% ../../nbs/4_reports/01_results.ipynb #58af52ad
 import json
 import math
 import platform
 import re
+import shutil
+import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,7 +24,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..basics import FORMAT, InputError, notice, plain_fields, write_json, write_jsonl, write_text
+from ..basics import FORMAT, InputError, digest, notice, plain_fields, shipped, write_json, write_jsonl, write_text
 from ..data.readers import preference_rows
 from ..data.story import Candidate
 from ..engine.decoding import save_decoding
@@ -226,6 +228,32 @@ def metrics(pipeline: Pipeline, scores: Mapping[str, PerStory]) -> dict[str, Any
     }
 
 # %% ../../nbs/4_reports/01_results.ipynb #7ff16745
+def code_commit() -> str:
+    """The commit that clseg runs from or was installed from, if that is known, and `-dirty` if it has been edited."""
+    checkout = shipped("")
+    if (checkout / ".git").exists() and shutil.which("git"):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip()
+    origin = json.loads(distribution("clseg").read_text("direct_url.json") or "{}")
+    return origin.get("vcs_info", {}).get("commit_id", "")
+
+
+def data_hashes(pipeline: Pipeline) -> dict[str, str]:
+    """A hash of each set of stories that the run uses."""
+    return {name: digest(rows) for name, rows in pipeline.data.snapshot().items() if rows}
+
+
+def departures(record: Mapping[str, Any], pipeline: Pipeline) -> list[str]:
+    """The models, judges and data of this run that differ from those in an earlier run's manifest."""
+    now = {"revisions": pipeline.plan.revisions, "judges": judge_labels(pipeline), "data": data_hashes(pipeline)}
+    return [
+        f"This does not repeat the recorded run: among its {part}, {name} was {then[:40]} and is now {own[name][:40]}."
+        for part, own in now.items()
+        for name, then in record.get(part, {}).items()
+        if own.get(name, then) != then
+    ]
+
+
 def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
     """All that is needed to tell how a run was made. Each stage's facts hold its data hashes and its seed."""
     done = {key: stage for key, stage in pipeline.stages.items() if pipeline.store.has(stage)}
@@ -238,7 +266,10 @@ def manifest(pipeline: Pipeline, finished: bool) -> dict[str, Any]:
         "settings": pipeline.settings.as_given(),
         "baseline": pipeline.baseline,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
+        "commit": code_commit(),
         "revisions": pipeline.plan.revisions,
+        "data": data_hashes(pipeline),
+        "judges": judge_labels(pipeline),
         "judge": pipeline.plan.evaluator.card,
         "hardware": hardware(),
         "stages": {key: pipeline.store.record(stage) for key, stage in done.items()},

@@ -225,7 +225,7 @@ def earlier_run(out: Path) -> dict[str, Any] | None:
 
 # %% ../../nbs/4_reports/02_runs.ipynb #f9011caf
 _WRITTEN = ["endings", "scores", "models", "helpers", "preferences", "tables", "logs", "report.html", "metrics.json"]
-_WRITTEN += ["stories.jsonl", "negatives.jsonl", "negative_examples.jsonl", "losses.json", LEDGER]
+_WRITTEN += ["figures", "stories.jsonl", "negatives.jsonl", "negative_examples.jsonl", "losses.json", LEDGER]
 
 
 def set_aside(out: Path, identity: str) -> Path:

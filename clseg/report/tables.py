@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['OVERLAP_COLUMNS', 'ABLATION_COLUMNS', 'PUBLISHED_TABLE_1', 'PUBLISHED_TABLE_3', 'NEGATIVE_COLUMNS', 'TABLE_2',
            'TABLE_5', 'RECIPE', 'JUDGE', 'measures_of', 'consistency_columns', 'frame', 'beside_published',
-           'fault_table', 'difference_table', 'training_logs', 'on_rocstories', 'descriptions', 'tables', 'cell_text',
-           'markdown', 'latex']
+           'fault_table', 'difference_table', 'training_logs', 'on_rocstories', 'descriptions', 'system_tables',
+           'column_titles', 'tables', 'cell_text', 'markdown']
 
 # %% ../../nbs/4_reports/03_tables.ipynb #1029bf68
 from collections.abc import Mapping
@@ -189,6 +189,31 @@ def descriptions(run: Run) -> dict[str, str]:
     return {label: about.get(label) or describe(row["system"]) for label, row in run.metrics["systems"].items()}
 
 
+def system_tables(metrics: Mapping[str, Any], comparable: bool) -> dict[str, pd.DataFrame]:
+    """The tables with a row of figures for each system, and if they are `comparable` the published rows."""
+    systems = metrics["systems"]
+    consistency = consistency_columns(metrics)
+    measured = {name for row in systems.values() for name in row}
+    fit = {name: title for name, title in _FIT.items() if name in measured}
+    surface = ({"kl": "KL"} if "kl" in measured else {}) | _SURFACE
+    standard = {label: row["recipes"]["standard"] for label, row in systems.items() if row["recipes"]}
+    return {
+        "fit": frame(systems if fit else {}, fit),
+        "table2": fault_table(metrics, TABLE_2, without=True),
+        "table5": fault_table(metrics, TABLE_5),
+        "consistency": frame(systems if consistency else {}, consistency),
+        "surface": frame(systems, surface | {"distinct1": "distinct-1", "distinct2": "distinct-2"}),
+        "table1": beside_published(metrics, ablations=False, comparable=comparable),
+        "table3": beside_published(metrics, ablations=True, comparable=comparable),
+        "standard": frame(standard, _STANDARD),
+    }
+
+
+def column_titles(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The title of each measure in those tables."""
+    return OVERLAP_COLUMNS | _FIT | _SURFACE | {"kl": "KL"} | consistency_columns(metrics)
+
+
 def tables(run: Run) -> dict[str, pd.DataFrame]:
     """Every table of the report that has rows, by the name of its file."""
     metrics = run.metrics
@@ -204,22 +229,8 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
     steps = {name: name for row in filters.values() for name in row if name != "kept"} | {"kept": "kept"}
     found = {
         "systems": pd.DataFrame({"what it is": descriptions(run)}).rename_axis("system"),
-        "fit": frame(systems if fit else {}, fit),
-        "table2": fault_table(metrics, TABLE_2, without=True),
-        "table5": fault_table(metrics, TABLE_5),
-        "consistency": frame(systems if consistency else {}, consistency),
-        "surface": frame(
-            systems,
-            ({"kl": "KL"} if "kl" in measured else {})
-            | _SURFACE
-            | {"distinct1": "distinct-1", "distinct2": "distinct-2"},
-        ),
+        **system_tables(metrics, on_rocstories(run)),
         "yardsticks": frame(metrics["yardsticks"], judges | _SURFACE, "endings"),
-        "table1": beside_published(metrics, ablations=False, comparable=on_rocstories(run)),
-        "table3": beside_published(metrics, ablations=True, comparable=on_rocstories(run)),
-        "standard": frame(
-            {label: row["recipes"]["standard"] for label, row in systems.items() if row["recipes"]}, _STANDARD
-        ),
         "differences": difference_table(metrics),
         "seeds": frame(metrics["seeds"], fit | consistency | ({"rougeL_f": "RL-F"} if "rougeL_f" in measured else {})),
         "negatives": _negative_table(metrics),
@@ -249,16 +260,6 @@ def cell_text(value: Any, digits: int = 2) -> str:
 
 
 def markdown(table: pd.DataFrame, digits: int = 2) -> str:
-    """A table for the manual's pages."""
+    """A table in Markdown."""
     rows = [[table.index.name, *table.columns], ["---", *["--:"] * len(table.columns)], *table.itertuples()]
     return "\n".join("| " + " | ".join(cell_text(value, digits) for value in row) + " |" for row in rows)
-
-
-def latex(table: pd.DataFrame) -> str:
-    """A booktabs table in which every cell stays text."""
-    shown = table.reset_index()
-    style = shown.style.format(precision=2, na_rep="--", escape="latex").format_index(escape="latex", axis=1)
-    text = style.hide(axis="index").to_latex(hrules=True, column_format="llp{10cm}" if "text" in table else None)
-    for character, command in {"<": "textless", ">": "textgreater", "|": "textbar"}.items():
-        text = text.replace(character, f"\\{command}{{}}")
-    return text.replace("\n[", "\n{[}").replace("\n*", "\n{*}")  # after a row's end, these would be its options

@@ -160,6 +160,11 @@ class Diagnosis(NamedTuple):
     wrong: float | None = None
     faults: dict[str, float] = {}
 
+    @property
+    def fault(self) -> str:
+        """Its likeliest fault, if it is more likely wrong than not."""
+        return max(self.faults, key=self.faults.__getitem__, default="") if (self.wrong or 0) > 50 else ""
+
     def scores(self) -> dict[str, float]:
         """All that is known, by name."""
         labels = {"fit": self.fit, "good": self.good, "wrong": self.wrong}
