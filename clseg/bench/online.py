@@ -28,7 +28,7 @@ from ..method.generators import ModelGenerator, rewarded, sample
 from ..method.objectives import dpo, objective_row
 from ..method.preferences import PreferenceExample, best_samples, keep_some, outranked, preference_examples
 from ..method.training import reference_scores, train_on_examples
-from ..reward.rewards import Reward, load_reward
+from ..reward.rewards import Reward, diagnose_with, load_reward
 from ..settings import Decoding, Optimising, Settings, Training
 
 # %% ../../nbs/6_appendix/29_online_bench.ipynb #147e3804
@@ -93,7 +93,7 @@ def train_clseg(task: Task, model: Model, curve: Curve, **changes: Any) -> None:
     for first in count(0, 24):
         stories = [task.train[n % len(task.train)] for n in range(first, first + 24)]
         drawn = sample(ModelGenerator(model, task.tokenizer), stories, settings.candidates, SAMPLING)
-        scored = rewarded(drawn, stories, task.reward)
+        scored = rewarded(drawn, stories, partial(diagnose_with, task.reward))
         chosen = best_samples(scored)
         rejected = keep_some(outranked(scored, scored, settings.margin), {}, settings.keep)
         found = preference_examples([story for story in stories if story.id in chosen], rejected, chosen)
