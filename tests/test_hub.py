@@ -221,7 +221,7 @@ def test_offline_a_judge_names_the_command_that_fetches_it(hub, stories, capsys,
 def test_offline_the_ready_writer_names_the_command_that_fetches_its_base(hub, capsys):
     with downloads(False):
         assert main(["end", "Tom baked a cake. He left it on the table."]) == 2
-    assert "run: clseg fetch sample -p judge_model large" in capsys.readouterr().err
+    assert "run: clseg fetch sample -p judge_model second" in capsys.readouterr().err
 
 
 def test_a_pinned_download_is_announced_once_and_refused_if_it_cannot_fit(hub, monkeypatch, capsys):

@@ -19,10 +19,12 @@ from clseg.cli import main
 from clseg.experiment.pipeline import Pipeline
 from clseg.experiment.presets import load_settings
 from clseg.experiment.store import Role
+from clseg.method.writer import load_writer
 from clseg.method.writer_training import train_writer
 from clseg.notebook import Experiment
 from clseg.report.runs import read_rows
 from clseg.reward.rewards import load_reward
+from clseg.settings import Decoding
 
 REWARDS = """
 from pathlib import Path
@@ -173,6 +175,12 @@ def test_a_writer_is_exported_with_its_base_models_licence(
     prompts = [story.prompt for story in stories[:3]]
     right = clseg.generate(*clseg.load_model(tmp_path / "writer"), stories[:3])
     assert cards_endings(tmp_path / "out", prompts, monkeypatch) == right
+    card = tmp_path / "writer" / "writer.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"examples": 'It rained. "We left."\n\n'}))
+    assert main(["export", str(card.parent), "--out", str(tmp_path / "shots"), "--format", format]) == 0
+    (tmp_path / "shots" / "base").symlink_to(base)
+    primed = [text for (text,) in load_writer(card.parent)(stories[:3], 1, Decoding())]
+    assert cards_endings(tmp_path / "shots", prompts, monkeypatch) == primed != right
 
 
 def test_what_cannot_be_exported_is_refused_and_leaves_nothing(run, tmp_path, capsys):

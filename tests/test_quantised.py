@@ -25,7 +25,7 @@ from clseg.engine.quantising import converted
 from clseg.engine.scoring import can_pack, log_likelihoods
 from clseg.engine.tokens import story_tokens
 from clseg.experiment.store import Store, entries, prune
-from clseg.method.generators import ModelGenerator, QuantisedGenerator, best_of_n
+from clseg.method.generators import ModelGenerator, QuantisedGenerator, after_examples, best_of_n
 from clseg.method.writer import load_writer
 from clseg.method.writer_training import load_for_training, train_writer, untouched
 from clseg.reward.judge import Judge
@@ -249,3 +249,28 @@ def test_stories_that_open_alike_get_the_endings_that_they_get_alone(pair, stori
     for story, texts in zip(alike, together, strict=True):
         writer([clseg.Story("rain", ("It rained.",))], 1, Decoding(max_new_tokens=1))
         assert writer([story], 2, Decoding(max_new_tokens=4)) == [texts]
+
+
+def test_a_few_shot_prompt_is_read_once_and_the_judge_reads_after_it(pair, stories, tmp_path, monkeypatch):
+    folder = shutil.copytree(pair[0], tmp_path / "writer")
+    examples = f"{CAKE.prompt} {CAKE.ending}\n\n"
+    (folder / "writer.json").write_text(
+        json.dumps(json.loads((folder / "writer.json").read_text()) | {"examples": examples})
+    )
+    writer, judge, config = load_writer(folder), Judge.load(pair[1]), Decoding(max_new_tokens=4)
+    spelt_out = after_examples(examples, stories[:4])
+    right = replace(writer, examples="")(spelt_out, 1, config)
+    assert right != replace(writer, examples="")(stories[:4], 1, config)
+    assert writer(stories[:4], 1, config) == right
+    (stored,) = writer.model.files.layers[-1].parent.glob("opening-*")
+    quantised.begin([[5, 6]])
+    with monkeypatch.context() as patched:
+        patched.setattr(quantising.runtime().InferenceSession, "run", lambda *_: pytest.fail("read again"))
+        writer.model.recall(examples)
+    assert writer(stories[:4], 1, config) == right
+    stored.write_bytes(stored.read_bytes()[:-9])
+    quantised.begin([[5, 6]])
+    (candidates,) = best_of_n(writer, stories[:1], 3, judge, config)
+    texts = [each.text for each in candidates]
+    assert texts[0] == right[0][0].strip()
+    assert [each.reward for each in candidates] == judge([spelt_out[0]] * 3, texts) != judge([stories[0]] * 3, texts)

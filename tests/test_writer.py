@@ -21,7 +21,7 @@ from clseg.engine import models
 from clseg.engine.decoding import save_decoding
 from clseg.engine.scoring import log_likelihoods
 from clseg.method.generators import best_of_n
-from clseg.method.writer import judge_for, load_writer
+from clseg.method.writer import judge_for, load_writer, writer_examples
 from clseg.method.writer_training import teachers_endings, teachers_stories, train_writer
 from clseg.reward.judge import Judge, save_judge
 from clseg.reward.training import TrainableHead
@@ -314,7 +314,7 @@ def test_the_stored_writer_gives_its_recorded_candidates(monkeypatch):
 def test_the_shipped_adapter_is_small_and_pinned():
     folder = ROOT / "data" / "writer"
     assert (folder / "adapter_model.safetensors").stat().st_size < 10e6
-    assert judge_for(None) == "second"
+    assert judge_for(None) == "second" and writer_examples() == (ROOT / "data/teacher/examples.txt").read_text()
     assert len(json.loads((folder / "writer.json").read_text())["revision"]) == 40
 
 

@@ -44,19 +44,18 @@ from llama_cpp import Llama
 from clseg.engine.quantised import threads
 from clseg.engine.stopping import first_sentence
 
-def rival(gguf):
-    model = Llama(gguf, n_ctx=512, n_threads=threads(), n_threads_batch=threads(), verbose=False)
+def rival(gguf, examples):
+    model = Llama(gguf, n_ctx=1024, n_threads=threads(), n_threads_batch=threads(), verbose=False)
     atexit.register(model.close)
 
     def end(text):
-        model.reset()
         written = []
 
         def never_empty(_, logits):
             logits[model.token_eos()] -= 1e9 * (not written)
             return logits
 
-        prompt = model.tokenize(text.encode(), add_bos=False)
+        prompt = model.tokenize((examples + text).encode(), add_bos=False)
         for token in model.generate(prompt, temp=0, repeat_penalty=1, logits_processor=[never_empty]):
             written.append(token)
             ending, over = first_sentence(model.detokenize(written).decode(errors="replace"))
@@ -69,18 +68,19 @@ def rival(gguf):
 
 def bench_writer(stories: Sequence[Story], gguf: str, repeats: int) -> list[Comparison]:
     """`clseg end`, as a command and once it is loaded, against one greedy ending by llama.cpp."""
-    from clseg.method.writer import end
+    from clseg.method.writer import end, writer_examples
 
     if not (find_spec("llama_cpp") and Path(gguf).is_file()):
         raise InputError("this needs llama-cpp-python, and --gguf with the file from clseg export data/writer")
     texts = [story.prompt for story in stories]
     measured([*CLSEG, "end", texts[0]])  # the first use converts
     commands = [measured([*CLSEG, "end", text]) for text in texts[:repeats]]
-    _, their_peak, _ = measured([sys.executable, "-c", _RIVAL + "rival(sys.argv[1])(sys.argv[2])", gguf, texts[0]])
+    once = _RIVAL + "rival(*sys.argv[1:3])(sys.argv[3])"
+    _, their_peak, _ = measured([sys.executable, "-c", once, gguf, writer_examples(), texts[0]])
     names: dict[str, Callable[..., Callable[[str], str]]] = {}
     exec(_RIVAL, names)
     ways: dict[str, Callable[[str], str]] = {
-        "llama.cpp": names["rival"](gguf),
+        "llama.cpp": names["rival"](gguf, writer_examples()),
         "greedy": partial(end, best_of=1),
         "default": end,
     }

@@ -262,7 +262,9 @@ def decoding_for(generation: Mapping[str, Any], folder: str | Path, **options: A
     return config
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #abd51bc2
-def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding, format: str = "transformers") -> str:
+def save_decoding(
+    folder: Path, tokenizer: Tokenizer, config: Decoding, format: str = "transformers", examples: str = ""
+) -> str:
     """Record a run's decoding with the model that is saved in `folder`, and return its card's usage, as Markdown."""
     of_rule = ("decoding", *RULES[config.decoding].reads) if config.decoding in RULES else ()
     saved = {name: getattr(config, name) for name in (*of_rule, "stop", "max_new_tokens")}
@@ -274,11 +276,14 @@ def save_decoding(folder: Path, tokenizer: Tokenizer, config: Decoding, format: 
     ends = end_tokens(generation, tokenizer)
     settings = ", ".join(f"`{name} {value}`" for name, value in saved.items())
     usage = [
-        f"This model was scored with {settings}." + " clseg decodes it so." * (format == "transformers"),
+        f"This model was scored with {settings}."
+        + " clseg decodes it so." * (format == "transformers" and not examples),
         "Without clseg, run this in the model's folder:",
-        f"```python\n{plain_program(tokenizer, ends, config, format)}```",
+        f"```python\n{plain_program(tokenizer, ends, config, format, examples)}```",
         "Where two tokens are nearly tied, rounding can give another ending than the one that was scored.",
     ]
+    if examples:
+        usage.append("The program puts example stories before yours. The model writes worse endings without them.")
     if config.decoding not in RULES:
         usage.append(f"The run's rule, `{config.decoding}`, is a plugin's. Outside a run, the endings are greedy.")
     elif config.decoding != "greedy":

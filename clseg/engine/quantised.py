@@ -12,6 +12,7 @@ import platform
 import shutil
 import sys
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -20,13 +21,15 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
+from safetensors.numpy import load_file, save
 
-from ..basics import InputError, check_room, notice, read_json, uniform_draws
+from ..basics import InputError, atomic, check_room, digest, notice, read_json, uniform_draws
 from ..data.story import Story
 from .quantising import SMALLER, Converted, runtime
 from .states import Asked
 from .stopping import Openings, read_endings
 from .tokens import prompt_tokens, story_tokens
+from ..hashing import is_readable
 from ..settings import Decoding
 
 # %% ../../nbs/5_engine/14_quantised.ipynb #d0f1e979
@@ -229,6 +232,26 @@ class QuantisedModel:
                     _tree.memory[layer] = outputs, keys, values
                 found.append(outputs)
         return found, places
+
+    def recall(self, opening: str) -> None:
+        """Put a text that opens every prompt into the tree. It is read once, and from then on comes from the disk."""
+        tokens = self.tokenizer(opening)["input_ids"]
+        layers = self._graphs[: len(self.files.layers)]
+        path = self.files.layers[-1].with_name(f"opening-{digest(tokens)[:16]}.safetensors")
+        with _turn:
+            if len(_tree.find(tokens)) == len(tokens):
+                return
+            _tree.cut_back([])
+            if is_readable(path):
+                stored = load_file(path)
+                _tree.add(tokens)
+                for n, layer in enumerate(layers):
+                    _tree.memory[layer] = [*stored[f"{n}.0"]], stored[f"{n}.1"], stored[f"{n}.2"]
+                return
+            self.read([tokens])
+            parts = {f"{n}.{k}": part for n, layer in enumerate(layers) for k, part in enumerate(_tree.memory[layer])}
+        with suppress(OSError), atomic(path) as scratch:  # a cache may be read-only
+            scratch.write_bytes(save({name: np.ascontiguousarray(part) for name, part in parts.items()}))
 
     def logits(self, texts: Texts) -> np.ndarray:
         """Those of the token after each text."""

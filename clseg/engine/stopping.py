@@ -228,7 +228,9 @@ _CHAT_PROMPT = """\
     inputs = tokenizer(prompt.rstrip() + {tail!r}, add_special_tokens=False, return_tensors="pt")"""
 
 # %% ../../nbs/5_engine/10_stopping.ipynb #fcd8de1f
-def plain_program(tokenizer: Tokenizer, ends: list[int], config: Decoding, format: str = "transformers") -> str:
+def plain_program(
+    tokenizer: Tokenizer, ends: list[int], config: Decoding, format: str = "transformers", examples: str = ""
+) -> str:
     """Python that writes a saved model's greedy endings with transformers, PEFT or llama.cpp alone."""
     chat = is_chat_model(tokenizer)
     space = [token for token in tokenize(tokenizer, ["a 3"])[0][-2:-1] if not tokenizer.decode([token]).strip(" ")]
@@ -250,4 +252,7 @@ def plain_program(tokenizer: Tokenizer, ends: list[int], config: Decoding, forma
         if format == "adapter":
             loading = {"library": "peft", "loader": "AutoPeftModelForCausalLM", "inner": "model.get_base_model()"}
         program = _TRANSFORMERS.format(**rules, **loading, prompt=prompt)
+    if examples:
+        opening = "def end_story(context):\n"
+        program = program.replace(opening, f"{opening}    context = {examples!r} + context\n")
     return f'{program}\n\nprint(end_story("Mara baked a cake. She left it on the table. The dog came in."))\n'

@@ -21,7 +21,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save
 
-from ..basics import FORMAT, InputError, atomic, digest, progress, read_json, read_versioned, shipped, write_json
+from ..basics import InputError, atomic, digest, progress, read_json, shipped, write_json
 from ..data.join import endings_per_story
 from ..data.readers import read_stories
 from ..data.story import Story
@@ -35,7 +35,7 @@ from ..engine.tokens import Model, Tokenizer, story_tokens
 from .generators import decoding_of_n, rewarded, sample, stories_at_once
 from .preferences import below_threshold, best_samples, keep_some, merge_positives, repeats
 from .training import train
-from .writer import judge_within, load_writer
+from .writer import WRITER_FORMAT, judge_within, load_writer
 from ..reward.judge import Card
 from ..reward.rewards import diagnose_with, named
 from ..reward.training import CHECKPOINT, check_output, model_name, output_folder
@@ -236,7 +236,7 @@ def _two_rounds(adapter: _Adapter, taught: Taught, out: Path, about: dict[str, A
     if not (first / "writer.json").exists():
         adapter.train(dict(rows[:half]), out, "round 1")
         adapter.save(first, about | {"run": run})
-    if read_versioned(first / "writer.json")["run"] != run:
+    if read_json(first / "writer.json")["run"] != run:
         raise InputError(f"{out}: was begun with another model, teacher or judge; choose a new folder")
     adapter.load(first)
     examples = _own_mistakes(dict(rows[half:]), first, judge, adapter.frozen)
@@ -266,8 +266,8 @@ def train_writer(
     taught = teachers_endings(stories, teacher, most)
     card = untouched(model)
     judge = judge or judge_within(card) or "none"
-    about = {"format": FORMAT, "model": card.model, "revision": card.revision, "untouched_layers": len(card.layers)}
-    about["stories"] = len(taught)
+    about: dict[str, Any] = {"format": WRITER_FORMAT, "model": card.model, "revision": card.revision}
+    about |= {"untouched_layers": len(card.layers), "stories": len(taught)}
     if judge != "none":
         about["judge"] = named(judge).label
         if len(taught) < 2:
@@ -278,6 +278,8 @@ def train_writer(
             about["likelihood"] = adapter.train(taught, out, "writer")
         else:
             about |= {"likelihood": _two_rounds(adapter, taught, out, about, judge, alpha), "alpha": alpha}
+        if not teacher:
+            about["examples"] = shipped("data/teacher/examples.txt").read_text("utf-8")
         adapter.save(out, about)
         shutil.rmtree(out / "first", ignore_errors=True)
     return about

@@ -28,7 +28,7 @@ from ..engine.decoding import decoding_for, save_decoding
 from ..engine.loading import find_file, load_tokenizer
 from ..engine.models import Model, is_large_in_bfloat16, load_causal, save_model
 from ..engine.tokens import Tokenizer, end_tokens
-from ..method.writer import writer_card, writer_folder
+from ..method.writer import writer_card, writer_examples, writer_folder
 from .cards import ModelCard, is_hub_id, run_card, without_path
 from .runs import Run
 from ..settings import Decoding, Settings
@@ -45,6 +45,7 @@ class Trained:
     revision: str | None  # of its base model, if that is on the hub
     rank: int = 0  # the most that the change of any matrix can have; 0 if every weight was trained
     adapter: Path | None = None  # if it is stored as one
+    examples: str = ""  # a writer's few-shot prompt
 
 
 def _decoding(folder: Path, **options: Any) -> Decoding:
@@ -75,7 +76,9 @@ def _from_writer(folder: Path) -> Trained:
     results = about.get("results") or f"Its last training loss was {about['likelihood']}. Nothing else was measured."
     card = ModelCard(folder.name, base.model, about.get("data", data), command, results)
     commit = base.revision if is_hub_id(base.model) else None
-    return Trained(load, base.files(), _decoding(base.files()), card, commit, adapter=folder)
+    return Trained(
+        load, base.files(), _decoding(base.files()), card, commit, adapter=folder, examples=writer_examples(folder)
+    )
 
 
 def read_trained(source: Path) -> Trained:
@@ -222,7 +225,7 @@ def export(
             notice(f"The licence of {trained.card.base} was not found, so the card says unknown; give --licence NAME.")
         metadata = {"library_name": LIBRARIES[format], "license": licence or "unknown"}
         tokenizer = load_tokenizer(trained.files)
-        usage = save_decoding(new, tokenizer, trained.decoding, format)
+        usage = save_decoding(new, tokenizer, trained.decoding, format, trained.examples)
         _set_defaults(new, tokenizer, trained.decoding)
         write_text(new / "README.md", replace(trained.card, metadata=metadata).text(usage))
         for path in new.iterdir():
