@@ -121,7 +121,9 @@ def test_a_writer_resumes_only_with_the_same_inputs(command, changed, tiny, teac
         (tmp_path / "teacher.jsonl").write_text(file.read().replace("went home", "went out"))
     other = {"--model": tmp_path / "model", "--teacher": tmp_path / "teacher.jsonl"}[changed]
     breaking, _ = breaking_objective(at_call=2)
-    monkeypatch.setattr("clseg.method.training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0))
+    monkeypatch.setattr(
+        "clseg.method.writer_training.train", partial(clseg.train, objective=breaking, checkpoint_seconds=0)
+    )
     arguments = [*command, str(tmp_path / "out")]
     assert main(arguments) == 130 and "checkpoint.safetensors" in names(tmp_path / "out")
     assert main([*arguments, changed, str(other)]) == 2 and "this checkpoint" in capsys.readouterr().err
