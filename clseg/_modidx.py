@@ -1353,6 +1353,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                               'clseg.launch._check_files': ('3_experiments/launching.html#_check_files', 'clseg/launch.py'),
                               'clseg.launch._execute': ('3_experiments/launching.html#_execute', 'clseg/launch.py'),
                               'clseg.launch._this_python': ('3_experiments/launching.html#_this_python', 'clseg/launch.py'),
+                              'clseg.launch.preset_cache_dir': ('3_experiments/launching.html#preset_cache_dir', 'clseg/launch.py'),
                               'clseg.launch.run': ('3_experiments/launching.html#run', 'clseg/launch.py'),
                               'clseg.launch.without_progress_bars': ( '3_experiments/launching.html#without_progress_bars',
                                                                       'clseg/launch.py')},

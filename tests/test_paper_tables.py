@@ -108,3 +108,15 @@ def test_a_released_manifest_is_a_preset_and_other_files_are_not(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(record | {"stages": {}}))
     with pytest.raises(clseg.InputError, match="records a comparison"):
         load_settings(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "name, value", [("plugin", "ideas"), ("judge_model", "small + a.py#b"), ("second_judge", "http://localhost/v1")]
+)
+def test_a_manifest_alone_runs_no_code_and_calls_no_service(name, value, tmp_path):
+    record = json.loads((ROOT / "tests/format1/run/manifest.json").read_text())
+    record["settings"][name] = value
+    (tmp_path / "manifest.json").write_text(json.dumps(record))
+    with pytest.raises(clseg.InputError, match=f"give it again with -p {name}"):
+        load_settings(str(tmp_path))
+    assert getattr(load_settings(str(tmp_path), **{name: value}), name) == value

@@ -7,6 +7,7 @@ __all__ = ['presets', 'read_record', 'load_settings', 'default_out', 'parameters
 
 # %% ../../nbs/3_experiments/02_presets.ipynb #a640cafa
 import configparser
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,10 @@ def load_settings(preset: str = "sample", /, **changes: Any) -> Settings:
     """A preset's settings with `changes` applied, each parsed and checked. A run's manifest can be the preset."""
     if record := read_record(preset):
         recorded = migrated_settings(record["settings"])
+        for name in {"plugin", "judge_model", "second_judge"} & recorded.keys() - changes.keys():
+            if recorded[name] and (name == "plugin" or re.search(r"://|\.py|\.pickle", recorded[name])):
+                cause = f"its {name}, {recorded[name]}, runs code or calls a service"
+                raise InputError(f"{preset}: {cause}; if you trust that, give it again with -p {name}")
         return Settings.parsed({name: recorded[name] for name in recorded.keys() - _MACHINE} | changes)
     known = presets()
     if preset not in known:
