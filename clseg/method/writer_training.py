@@ -131,11 +131,11 @@ class FrozenLayers:
         mask = kwargs.get("attention_mask")
         visible = [np.tri(ids.shape[1], dtype=bool)] * len(ids) if mask is None else (mask[:, 0] == 0).numpy()
         texts = [tuple(row[seen].tolist()) for row, own in zip(ids, visible, strict=True) for seen in own]
-        missing = {text: None for text in texts if hash(text) not in self.known}
+        missing = {text for text in texts if hash(text) not in self.known}
         found = {}
-        if longest := [*missing.keys() - {text[:-1] for text in missing}]:
+        if longest := sorted(missing - {text[:-1] for text in missing}):
             begin(longest)
-            found = self.read(sorted(longest))
+            found = self.read(longest)
         rows = np.array([found[key] if key in found else self.known[key] for key in map(hash, texts)])
         return args, kwargs | {"inputs_embeds": torch.from_numpy(rows).view(*ids.shape, -1)}
 

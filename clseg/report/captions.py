@@ -191,9 +191,11 @@ class Captioned:
 
     def latex(self) -> str:
         """A float that needs the packages booktabs and graphicx. It shrinks to the line if it must."""
-        header, *rows = (" & ".join(map(as_latex, row)) + r" \\" for row in self.cells())
-        kinds = ["p{10cm}" if title in {"text", "what it is"} else "r" for title in self.cells()[0][1:]]
-        kinds[:1] = ["l"] if "part" in self.table else kinds[:1]
+        cells = self.cells()
+        header, *rows = (" & ".join(map(as_latex, row)) + r" \\" for row in cells)
+        kinds = ["p{10cm}" if title in {"text", "what it is"} else "r" for title in cells[0][1:]]
+        if "part" in self.table:
+            kinds[0] = "l"
         opening = [
             r"\begin{table}",
             r"\centering",
