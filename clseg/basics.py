@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['Item', 'FORMAT', 'InputError', 'Faults', 'notice', 'unknown', 'duration', 'progress_style', 'progress',
-           'plain_fields', 'digest', 'derive_seed', 'uniform_draws', 'make_folder', 'check_room', 'flush_to_disk',
-           'atomic', 'write_text', 'write_json', 'write_jsonl', 'read_json', 'check_format', 'read_versioned',
-           'shipped']
+           'collecting_rarely', 'plain_fields', 'digest', 'derive_seed', 'uniform_draws', 'make_folder', 'check_room',
+           'flush_to_disk', 'atomic', 'write_text', 'write_json', 'write_jsonl', 'read_json', 'check_format',
+           'read_versioned', 'shipped']
 
 # %% ../nbs/6_appendix/01_basics.ipynb #b8143824
 import difflib
 import errno
+import gc
 import hashlib
 import json
 import os
@@ -83,6 +84,19 @@ def progress(
             timing = f"{duration((now - started) / count * rest)} left" if rest else f"in {duration(now - started)}"
             notice(f"{name}: {done + count} of {total} {unit}, {timing} {note()}".strip())
             shown = now
+
+# %% ../nbs/6_appendix/01_basics.ipynb #523c1f9a
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Within this context garbage is seldom collected, and `gc.collect` passes over the objects from before it."""
+    usual = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*usual)
 
 # %% ../nbs/6_appendix/01_basics.ipynb #d836b26a
 def plain_fields(value: Any) -> dict[str, Any]:

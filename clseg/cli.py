@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Preset', 'RunFolder', 'AT_MOST_ONE', 'COMMANDS', 'STUDY_COMMANDS', 'app', 'run', 'fetch', 'compare', 'cache',
-           'study_make', 'study_rate', 'study_score', 'bench', 'help_text', 'main']
+           'study_make', 'Service', 'label', 'study_rate', 'study_score', 'bench', 'help_text', 'main']
 
 # %% ../nbs/6_appendix/23_cli.ipynb #2e03c1e3
 import io
@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,7 +21,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from . import commands
 from .basics import Faults, InputError, duration, notice
-from .commands import SEVERAL, CacheDir, Changes, Columns, Int, parsed, print_json
+from .commands import SEVERAL, CacheDir, Changes, Columns, Int, parsed, print_json, print_lines
 from .experiment.presets import default_out, load_settings
 from .settings import Settings, parse
 
@@ -158,21 +159,12 @@ def study_make(
     print(key)
 
 
-def study_rate(
-    key: Path,
-    /,
-    *,
-    url: str,
-    model: str,
-    key_env: str | None = None,
-    parallel: Int = 4,
-    timeout: float = 120,
-    retries: Int = 5,
-) -> None:
-    """Have a large model fill in a sheet, marked as model-rated.
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    """A large model behind an address.
 
     Args:
-        key: The study's key.json.
         url: An OpenAI-compatible endpoint, such as http://localhost:8080/v1.
         model: The model's name there.
         key_env: The variable that holds the API key.
@@ -180,12 +172,60 @@ def study_rate(
         timeout: Seconds to wait for a reply.
         retries: After a rate limit, time-out or server error.
     """
-    from clseg.report.rater import rate_study
-    from clseg.reward.service import Endpoint
 
-    if parallel < 1 or not 0 < timeout < 1e6 or retries < 0:
-        raise InputError("--parallel and --timeout must be above 0, and --retries at least 0")
-    print(rate_study(key, Endpoint(url, model, key_env, timeout, retries), parallel))
+    url: str
+    model: str
+    key_env: str | None = None
+    parallel: Int = 4
+    timeout: float = 120
+    retries: Int = 5
+
+    def endpoint(self) -> Any:
+        """What to ask."""
+        from clseg.reward.service import Endpoint
+
+        if self.parallel < 1 or not 0 < self.timeout < 1e6 or self.retries < 0:
+            raise InputError("--parallel and --timeout must be above 0, and --retries at least 0")
+        return Endpoint(self.url, self.model, self.key_env, self.timeout, self.retries)
+
+
+def label(
+    stories: str,
+    sources: list[str],
+    /,
+    *,
+    service: Service,
+    columns: Columns = None,
+    cache_dir: CacheDir = Settings.cache_dir,
+) -> None:
+    """Have a large model label endings blind as good, weak or wrong, as JSON Lines.
+
+    Args:
+        sources: Each a file of endings or a run folder, or NAME=PATH.
+    """
+    endpoint = service.endpoint()
+    from clseg.comparing import read_given_stories, read_sources
+    from clseg.report.rater import label_endings
+
+    read = read_given_stories(stories, Settings(columns=columns or ""))
+    endings = {each.name: each.endings for each in read_sources(read, [*map(_named, sources)])}
+    rows = label_endings(read, endings, endpoint, Path(cache_dir).expanduser(), service.parallel)
+    print_lines(rows)
+    for system in dict.fromkeys(row["system"] for row in rows):
+        labels = [row["label"] for row in rows if row["system"] == system]
+        good, wrong = (labels.count(level) / len(labels) for level in (2, 0))
+        notice(f"{system}: {good:.1%} good and {wrong:.1%} wrong of {len(labels):,}, model-labelled")
+
+
+def study_rate(key: Path, /, *, service: Service) -> None:
+    """Have a large model fill in a sheet, marked as model-rated.
+
+    Args:
+        key: The study's key.json.
+    """
+    from clseg.report.rater import rate_study
+
+    print(rate_study(key, service.endpoint(), service.parallel))
 
 
 def study_score(key: Path, sheets: list[Path], /) -> None:
@@ -269,6 +309,7 @@ COMMANDS: dict[str, Any] = {
     "cloze": commands.cloze,
     "judge": commands.judge,
     "compare": compare,
+    "label": label,
     "judge-train": commands.judge_train,
     "judge-check": commands.judge_check,
     "writer-train": commands.writer_train,

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Int', 'Columns', 'ContextsOnly', 'Chat', 'Changes', 'CacheDir', 'Int8', 'SEVERAL', 'JudgeName', 'MayBeDash', 'parsed',
-           'print_json', 'stories', 'score', 'cloze', 'generate', 'end', 'export', 'writer_train', 'judge',
-           'judge_train', 'judge_check']
+           'print_json', 'print_lines', 'stories', 'score', 'cloze', 'generate', 'end', 'export', 'writer_train',
+           'judge', 'judge_train', 'judge_check']
 
 # %% ../nbs/6_appendix/22_commands.ipynb #0c2faa06
 import json
@@ -61,7 +61,8 @@ def _rounded(score: float, reward: Any) -> float:
     return round(score, 1) if isinstance(reward, Judge) else float(f"{score:.6g}")
 
 
-def _print_lines(rows: Iterable[Any]) -> None:
+def print_lines(rows: Iterable[Any]) -> None:
+    """One JSON value a line."""
     for row in rows:
         print(json.dumps(row, ensure_ascii=False))
 
@@ -78,7 +79,7 @@ def stories(
 
     read = read_stories(file, columns, contexts_only=contexts_only)
     rows = ({key: value for key, value in plain_fields(story).items() if value or key != "negatives"} for story in read)
-    _print_lines(preference_rows(read) if preferences else rows)
+    print_lines(preference_rows(read) if preferences else rows)
 
 
 def score(
@@ -160,7 +161,7 @@ def generate(
     config = generators.decoding_of_n(generator, best_of, **options)
     if best_of == 1 and not candidates:
         written = generators.first_endings(replace(generator, progress=True), read, config)
-        _print_lines({"id": story.id, "ending": ending} for story, ending in zip(read, written, strict=True))
+        print_lines({"id": story.id, "ending": ending} for story, ending in zip(read, written, strict=True))
         return
     if verifier:
         from clseg.method.extras import verified_likelihood
@@ -176,7 +177,7 @@ def generate(
         row: dict[str, Any] = {"id": best.id, "ending": best.text} | origin
         if candidates:
             row["candidates"] = [{"ending": each.text, "fit": _rounded(each.reward or 0.0, reward)} for each in offered]
-        _print_lines([row])
+        print_lines([row])
 
 # %% ../nbs/6_appendix/22_commands.ipynb #9cb1dd5b
 def _stories_in(path: Path) -> list[str]:
@@ -240,10 +241,11 @@ def end(
     from clseg.reward.judge import Judge
     from clseg.reward.rewards import cached_reward
 
+    judge = judge or judge_for(writer)
     for story in texts:
         if candidates:
             ranked = ranked_endings(story, best_of, seed, judge, writer, int8)
-            style = "3.0f" if isinstance(cached_reward(judge or judge_for(writer), int8=int8), Judge) else "9.4g"
+            style = "3.0f" if isinstance(cached_reward(judge, int8=int8), Judge) else "9.4g"
             lines = [f"{each.reward:{style}}  {each.text}" for each in ranked] + [""] * (len(texts) > 1)
         else:
             lines = [end(story, best_of, seed=seed, judge=judge, writer=writer, int8=int8)]
@@ -375,7 +377,7 @@ def judge(
     reward = chosen.load(int8=int8)
     for story, each in zip(read, diagnose_with(reward, read, texts, "judging"), strict=True):
         scores = {name: _rounded(value, reward) for name, value in each.scores().items()}
-        _print_lines([{"id": story.id, **scores, "judge": chosen.label}])
+        print_lines([{"id": story.id, **scores, "judge": chosen.label}])
 
 # %% ../nbs/6_appendix/22_commands.ipynb #01686a47
 def judge_train(

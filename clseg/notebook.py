@@ -16,7 +16,15 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from .basics import InputError, digest, make_folder, read_versioned, write_json, write_text
+from clseg.basics import (
+    InputError,
+    collecting_rarely,
+    digest,
+    make_folder,
+    read_versioned,
+    write_json,
+    write_text,
+)
 from .data.corpora import downloads
 from .data.language import warn_if_not_english
 from .engine.checkpoints import tracking
@@ -59,14 +67,15 @@ def holding(out: Path, pipeline: Pipeline) -> Iterator[None]:
         yield
 
 
+@collecting_rarely()
 def publish(out: Path, pipeline: Pipeline) -> str:
     """Fill the run folder from the finished stages. Returns the report as HTML."""
     before = read_versioned(out / "manifest.json")
     after = before if before["finished"] else manifest(pipeline, finished=True)
     with publishing(out, refresh=before["finished"]) as new:
-        write_results(new, pipeline)
-        write_json(new / "manifest.json", after)
-        page = write_report(Run(new))
+        for folder in [*write_results(new, pipeline), new]:
+            write_json(folder / "manifest.json", after)
+            page = write_report(Run(folder))
         (new / "manifest.json").unlink()  # it goes in last, since it marks the run as finished
     write_json(out / "manifest.json", after)
     return page

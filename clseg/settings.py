@@ -210,6 +210,9 @@ class Writing:
 class DecodingSettings(Writing):
     """Decoding and evaluation"""
 
+    other_decodings: tuple[str, ...] = _setting(
+        (), "Score the same models under these too, each a RULE or RULE:STOP:MAX_NEW_TOKENS, as in `authors:eos:30`."
+    )
     negative_decoding: str = _setting("greedy", "How the negatives are written.")
     recipe: str = _setting("standard", "The metric recipe of the significance tests.", choices=("standard", "openmeva"))
     judge_model: str = _setting(

@@ -24,6 +24,7 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import clseg
 from clseg.data.language import is_foreign, needs_unicode_words, warn_if_not_english
+from clseg.engine.tokens import tokenize
 from clseg.evaluation.lexicons import polarity, wordnet
 from clseg.evaluation.measures import surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
@@ -214,3 +215,13 @@ def test_a_run_finishes_when_a_baseline_copies_a_long_sentence(quick, tmp_path):
     table.to_csv(data / "roc_test.csv", index=False)
     Experiment("sample", tmp_path / "run", **quick, data_dir=data, systems="pt").report()
     assert max(map(len, clseg.Run(tmp_path / "run").endings("copy_first").values())) > 98_000
+
+
+@pytest.mark.parametrize("marked_up", [False, True])
+def test_many_texts_get_the_tokens_that_each_gets_alone(distilgpt2, marked_up):
+    tokenizer = distilgpt2[1]
+    die = random.Random(0)
+    pieces = [" ", " ", "  ", "\n", "\t", "\xa0", "\x1c", "a", "It", "'s", "é", "3", ".", "他", "<|endoftext|>"]
+    texts = ["".join(die.choices(pieces, k=die.randrange(12))) for _ in range(1500)]
+    alone = tokenizer(texts, split_special_tokens=not marked_up)["input_ids"]
+    assert tokenize(tokenizer, texts, marked_up) == alone == tokenize(tokenizer, texts, marked_up)

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 import clseg
 from clseg.cli import main
+from clseg.comparing import read_sources
 from clseg.report.figures import differences
 from clseg.report.page import report_page
 from clseg.report.tables import on_rocstories, tables
@@ -149,3 +150,16 @@ def test_any_story_can_be_looked_up_and_sorted_by_fit(versus, browser):
         page.fill("#lookup input", TEST[0].id)
         expect(page.locator("#lookup article")).to_have_count(1)
         assert HOSTILE in page.inner_text("#lookup article") and page.title() == "clseg report"
+
+
+def test_a_table_with_a_row_for_each_story_and_system_is_several_sources(stories, tmp_path):
+    path = tmp_path / "all.csv"
+    rows = [f"{story.id},{system},By {system}." for story in stories[:3] for system in "ab"]
+    path.write_text("\n".join(["ID,System,Ending", *rows]))
+    found = {each.name: each.endings for each in read_sources(stories, [("mine", path)])}
+    assert found == {f"mine/{system}": {story.id: f"By {system}." for story in stories[:3]} for system in "ab"}
+    path.write_text("\n".join(["id,system,ending", *rows, rows[0]]))
+    with pytest.raises(clseg.InputError, match="all.csv, line 8: .* is repeated"):
+        read_sources(stories, [path])
+    path.write_text("\n".join(["id,system,ending", rows[0], rows[3]]))  # a chat's system messages, say
+    assert [each.name for each in read_sources(stories, [path])] == ["all"]

@@ -1,6 +1,7 @@
 """Overlap recipes against known values and their libraries; the statistics against scipy and by simulation."""
 
 import os
+import random
 from statistics import fmean
 
 import joblib
@@ -14,7 +15,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 import clseg
-from clseg.evaluation import lexicons
+from clseg.evaluation import lexicons, overlap
 from clseg.evaluation.lexicons import on_every_core
 from clseg.evaluation.overlap import _pair
 from clseg.evaluation.significance import compare, paired, verdict
@@ -37,6 +38,14 @@ def test_cases_that_hold_in_every_recipe(recipe):
     assert [scores[f"rouge{n}_f"] for n in "12L"] == pytest.approx([100 / 3] * 3)
     with pytest.raises(clseg.InputError, match="3 endings against 4 references"):
         clseg.score(["a"] * 3, ["a"] * 4, recipe)
+
+
+def test_sentence_bleu_is_nltks_at_every_length_and_with_several_references():
+    die = random.Random(0)
+    for _ in range(2000):
+        ending, *references = (die.choices("abc", k=die.randrange(9)) for _ in range(die.randint(2, 4)))
+        theirs = sentence_bleu(references, ending, smoothing_function=SmoothingFunction().method1)
+        assert overlap.sentence_bleu(ending, references) == theirs
 
 
 def test_recipes_equal_their_libraries(stories):

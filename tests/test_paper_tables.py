@@ -120,3 +120,40 @@ def test_a_manifest_alone_runs_no_code_and_calls_no_service(name, value, tmp_pat
     with pytest.raises(clseg.InputError, match=f"give it again with -p {name}"):
         load_settings(str(tmp_path))
     assert getattr(load_settings(str(tmp_path), **{name: value}), name) == value
+
+
+def test_one_set_of_models_is_scored_under_each_decoding(quick, tmp_path):
+    quick |= {"systems": "pt,so", "measures": "rougeL_f", "recipe": "openmeva", "max_train": 8}
+    both = Experiment("sample", tmp_path / "both", **quick, other_decodings="authors:eos:9")
+    assert [stage.subject for stage in both.pipeline.stages.values() if stage.kind == "model"] == [
+        "base",
+        "so",
+        "control",
+    ]
+    assert 'href="decodings/authors-eos-9/report.html"' in both.report()
+    main, other = clseg.Run(tmp_path / "both"), clseg.Run(tmp_path / "both/decodings/authors-eos-9")
+    for name in "so", "control":
+        model = clseg.load_model(main.path / "models" / name)
+        for run, options in (main, {}), (other, {"decoding": "authors", "stop": "eos", "max_new_tokens": 9}):
+            assert list(run.endings(name).values()) == clseg.generate(*model, run.stories, **options)
+    assert main.endings("so") != other.endings("so")
+    gap = other.systems.rougeL_f["so"] - other.systems.rougeL_f["control"]
+    assert other.differences.set_index("system").difference["so"] == pytest.approx(gap)
+    assert "the authors' decoding, to end-of-text or 9 tokens" in (other.path / "tables/table3.md").read_text()
+    assert "greedy decoding, to the end of a sentence or 6 tokens" in (main.path / "tables/table3.md").read_text()
+    assert not (other.path / "models").exists()
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("autors", "did you mean 'authors'"),
+        ("beam:end", "unknown stop"),
+        ("beam:eos:0", "above 0"),
+        ("a:b:c:d", "RULE"),
+    ],
+)
+def test_a_faulty_decoding_is_refused_before_any_training(quick, tmp_path, text, cause):
+    with pytest.raises(clseg.InputError, match=cause):
+        Experiment("sample", tmp_path / "run", **quick, other_decodings=text)
+    assert not (tmp_path / "run").exists()

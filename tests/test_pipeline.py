@@ -76,6 +76,7 @@ EFFECTS = {
     "bf16": (False, TRAINED | FILTER, MEASURES),
     "max_compared": (5, set(), set()),
     "decoding": ("authors", set(), WRITTEN),
+    "other_decodings": ("greedy", set(), set()),
     "negative_decoding": ("nucleus", SO | CR | RS, set()),
     "max_new_tokens": (7, SO | CR | RS, WRITTEN),
     "repetition_penalty": (1.2, SO | CR | RS, WRITTEN),

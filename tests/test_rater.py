@@ -300,3 +300,41 @@ def test_format_1_answers_are_reused_only_once_their_service_is_named(server, tm
 def test_a_real_server(key):
     assert main(["study", "rate", str(key), "--url", os.environ["CLSEG_RATER_URL"], "--model", "local"]) == 0
     assert scored(key)["raters"] == ["model:local"]
+
+
+@pytest.fixture
+def label(server, tmp_path, capsys):
+    """Labels a table of two systems' endings, after planning the server's replies. Returns the status and rows."""
+    stories = tmp_path / "stories.jsonl"
+    stories.write_text("".join(json.dumps(vars(story)) + "\n" for story in STORIES))
+    table = tmp_path / "endings.csv"
+    table.write_text("id,system,ending\na,first_system,Good.\na,second_system,Good.\nb,first_system,Bad.\nb,gold,\n")
+
+    def label(*replies, source=table):
+        server.script[:] = map(completion, replies)
+        usual = ["--url", server.url, "--model", "Big", "--parallel", "1", "--cache-dir", str(tmp_path / "cache")]
+        status = main(["label", str(stories), str(source), *usual])
+        return status, capsys.readouterr()
+
+    return label
+
+
+def test_labels_are_blind_and_reach_each_system_that_wrote_the_ending(label, server, tmp_path):
+    status, printed = label("1 a=2 b=0ci", "1 a=1", "Here it is.\n1 b=0r a=1")
+    questions = [body["messages"][0]["content"] for _, _, body, _ in server.heard]
+    assert status == 0 and len(questions) == 3 and not any("_system" in text for text in questions)
+    rows = {(row["id"], row["system"]): row for row in map(json.loads, printed.out.splitlines())}
+    replies = {"a": {"a": (2, []), "b": (0, ["causal", "identity"])}, "b": {"a": (1, []), "b": (0, ["repetition"])}}
+    for (id, _), row in rows.items():
+        (letter,) = re.findall(rf"^(\w)\. {row['ending'] or 'Gold.'}$", questions["ab".index(id)], re.MULTILINE)
+        assert (row["label"], row["faults"]) == replies[id][letter]
+    assert len(rows) == 5 and rows["a", "gold"]["ending"] is None and "of 2, model-labelled" in printed.err
+
+    (tmp_path / "reading.jsonl").write_text(printed.out)
+    assert label(source=tmp_path / "reading.jsonl")[1].out == printed.out and len(server.heard) == 3
+
+
+def test_no_label_is_guessed_and_the_others_are_kept(label, server):
+    status, printed = label("a=2", "a=2 b=0", "a=2 b=3", "a=2 b=2")
+    assert (status, printed.out) == (1, "") and "story a: three replies of Big held no labels" in printed.err
+    assert label("a=1 b=1")[0] == 0 and len(server.heard) == 5

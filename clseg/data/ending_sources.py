@@ -144,6 +144,8 @@ class _Verbatim(str):
 
 
 def _item_row(where: str, item: Any) -> Row:
+    if isinstance(item, Row):
+        return item
     if isinstance(item, Story):
         return Row(where, {"id": item.id, "context": item.prompt, "ending": _Verbatim(item.ending)})
     if isinstance(item, list) and len(item) == 1:  # as a transformers pipeline returns it

@@ -7,7 +7,7 @@ __all__ = ['CAKE', 'Story', 'gap', 'Candidate', 'Split', 'shuffled', 'split_stor
 
 # %% ../../nbs/1_paper/01_stories.ipynb #1f57e9ed
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -42,6 +42,10 @@ class Story:
         if self.verbatim:
             return reduce(lambda text, piece: text + gap(text, piece) + piece, self.context, "")
         return " ".join(filter(None, map(str.strip, self.context)))
+
+    def without_negatives(self) -> "Story":
+        """The context and the gold ending alone."""
+        return replace(self, negatives={}) if self.negatives else self
 
     def continued(self, ending: str) -> str:
         """The ending as it follows the prompt."""

@@ -49,6 +49,8 @@ def _plain_copy(text: str) -> str:
 
 def split_sentences(text: str) -> list[str]:
     """Split English text into sentences, keeping every character but the white space between them."""
+    if re.fullmatch(r"[\w ,'-]*+\S*", text):  # no stop before the last word, as in most endings while they are written
+        return [text.strip()] if text.strip() else []
     import sentencex
 
     starts = [piece["start_index"] for piece in sentencex.get_sentence_boundaries("en", _plain_copy(text))]

@@ -61,19 +61,17 @@ def _read(
         truncation=True,
         max_length=_longest_input(model, tokenizer),
     )
-
-    def shape(index: int) -> tuple[int, int]:
-        ids = encoded["input_ids"][index]
-        return len(ids), ids.count(tokenizer.eos_token_id)  # BART needs as many of these in every row
+    end = tokenizer.eos_token_id  # BART needs as many of these in every row
+    shapes = [(len(ids), ids.count(end)) for ids in encoded["input_ids"]]
 
     def read(batch: Sequence[int]) -> Tensor:
         rows = {key: [values[index] or [0] for index in batch] for key, values in encoded.items()}
-        inputs = {key: torch.tensor(values, device=model.device) for key, values in rows.items()}
+        inputs = {key: torch.as_tensor(np.array(values), device=model.device) for key, values in rows.items()}
         return pick(model(**inputs), inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])))
 
-    order = sorted(range(len(texts)), key=shape)
+    order = sorted(range(len(texts)), key=shapes.__getitem__)
     batches = []
-    for (tokens, _), group in groupby(order, shape):
+    for (tokens, _), group in groupby(order, shapes.__getitem__):
         alike = list(group)
         size = _batch_size(model, tokens)
         batches += [alike[start : start + size] for start in range(0, len(alike), size)]

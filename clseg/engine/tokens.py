@@ -28,21 +28,39 @@ Model: TypeAlias = Any
 def tokenize(tokenizer: Tokenizer, texts: list[str], marked_up: bool = False) -> list[list[int]]:
     """Token ids of texts. Unless they are `marked_up`, one that spells out a special token does not get that token."""
     options = {"add_special_tokens": False, "split_special_tokens": not marked_up, "return_attention_mask": False}
-    # An experiment loads the same tokenizer for each model, and gives it mostly the same texts.
+    # An experiment loads the same tokenizer for each model, and gives it mostly the same texts and words.
     remember = len(texts) > 1000 and hasattr(tokenizer, "backend_tokenizer")
     known = _known(tokenizer.backend_tokenizer.to_str(), marked_up) if remember else {}
     if len(known) > 2**20:
         known.clear()
+    by_word = remember and _cuts_at_spaces(tokenizer)
     new = [text for text in dict.fromkeys(texts) if text not in known]
     for start in range(0, len(new), 4096):
-        chunk = new[start : start + 4096]
-        known.update(zip(chunk, tokenizer(chunk, verbose=False, **options)["input_ids"], strict=True))
-    return [known[text].copy() for text in texts]
+        pieces = {text: _AFTER_WORD.split(text) if by_word else [text] for text in new[start : start + 4096]}
+        if unseen := list(set(chain.from_iterable(pieces.values())).difference(known)):
+            known.update(zip(unseen, map(tuple, tokenizer(unseen, verbose=False, **options)["input_ids"]), strict=True))
+        for text, own in pieces.items():
+            known[text] = tuple([token for piece in own for token in known[piece]])
+    return [list(known[text]) for text in texts]
+
+
+_AFTER_WORD = re.compile("(?= )(?<=[!-~])")
 
 
 @lru_cache(maxsize=2)
-def _known(tokenizer: str, marked_up: bool) -> dict[str, list[int]]:
+def _known(tokenizer: str, marked_up: bool) -> dict[str, tuple[int, ...]]:
     return {}
+
+
+def _cuts_at_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether, like GPT-2's, it starts afresh at each space. Then a word's tokens do not depend on the others."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    cutter: Any = backend and not backend.normalizer and backend.pre_tokenizer
+    if type(cutter).__name__ != "ByteLevel" or not cutter.use_regex or cutter.add_prefix_space:
+        return False
+    return not any(
+        each.lstrip or each.rstrip or " " in each.content for each in tokenizer.added_tokens_decoder.values()
+    )
 
 
 def start_tokens(tokenizer: Tokenizer) -> list[int]:
@@ -138,8 +156,9 @@ def _fit(story: Story, start: list[int], context: list[int], room: int, tokenize
         raise InputError(f"story {story.id}: its ending leaves no room for a context in the model's window")
     if len(context) > room:
         warnings.warn(f"story {story.id}: cut the oldest {len(context) - room} context tokens to fit", stacklevel=2)
-    opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    return start + context[-room:] or [opening]
+    if start or context:
+        return start + context[-room:]
+    return [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
 
 def prompt_tokens(tokenizer: Tokenizer, stories: Sequence[Story], room: int) -> list[list[int]]:
@@ -152,19 +171,6 @@ def prompt_tokens(tokenizer: Tokenizer, stories: Sequence[Story], room: int) -> 
 
 # %% ../../nbs/5_engine/03_tokens.ipynb #cef8385b
 StoryTokens: TypeAlias = tuple[list[int], list[list[int]]]  # a context, and its endings
-
-
-def _cuts_at_spaces(tokenizer: Tokenizer) -> bool:
-    """Whether, like GPT-2's, it starts afresh at each space. Then an ending's tokens do not depend on the context."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    cutter: Any = backend and not backend.normalizer and backend.pre_tokenizer
-    if type(cutter).__name__ != "ByteLevel" or not cutter.use_regex or cutter.add_prefix_space:
-        return False
-    return not any(
-        each.lstrip or each.rstrip or " " in each.content for each in tokenizer.added_tokens_decoder.values()
-    )
-
-
 Endings = Sequence[Sequence[str]]  # some for each story
 
 

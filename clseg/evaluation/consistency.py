@@ -45,7 +45,7 @@ def gold_likelihood(
     bf16: bool = False,
 ) -> dict[str, list[float]]:
     """Each gold ending's loss per token and token count, and 100 where it is likelier after the true order."""
-    stories = [replace(story, negatives={}) for story in judged_stories]
+    stories = [story.without_negatives() for story in judged_stories]
     true = [gold for (gold,) in log_likelihoods(model, tokenizer, stories, name, micro_tokens, bf16=bf16)]
     shuffles = {index: other for index, story in enumerate(stories) if (other := reorder(story, seed=0))}
     after_shuffle = log_likelihoods(model, tokenizer, list(shuffles.values()), name, micro_tokens, bf16=bf16)

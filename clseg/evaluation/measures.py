@@ -37,7 +37,7 @@ def _words(text: str) -> list[str]:
 def ngrams(text: str, n: int) -> list[tuple[str, ...]]:
     """Every run of `n` words."""
     found = _words(text)
-    return [tuple(found[start : start + n]) for start in range(len(found) - n + 1)]
+    return list(zip(*(found[start:] for start in range(n)), strict=False))
 
 
 def copied(ending: str, context: str, n: int = 1) -> float:
@@ -98,9 +98,9 @@ def inspect_negatives(
     if base_endings:
         same = [text == fingerprint(base_endings[n.id]) for n, text in pairs if n.id in base_endings]
         counts |= {"equals_base": sum(same)} | ({"compared": len(same)} if len(same) < len(pairs) else {})
-    unique = [(text,) for text in dict.fromkeys(negative.text for negative in negatives)]
-    moods = dict(zip(unique, on_every_core(polarity, unique, at_least=20_000), strict=True))
-    counts["flipped"] = sum(moods[n.text,] == -polarity(stories[n.id].prompt) for n in negatives if moods[n.text,])
+    unique = list(dict.fromkeys(negative.text for negative in negatives))
+    moods = dict(zip(unique, on_every_core(polarity, [(text,) for text in unique], at_least=20_000), strict=True))
+    counts["flipped"] = sum(moods[n.text] == -polarity(stories[n.id].prompt) for n in negatives if moods[n.text])
     return counts
 
 # %% ../../nbs/2_beyond/09_measures.ipynb #2b008e4d

@@ -8,7 +8,6 @@ __all__ = ['RESAMPLES', 'Difference', 'mean_intervals', 'paired', 'holm', 'compa
 # %% ../../nbs/2_beyond/10_controls.ipynb #7dd350f0
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -44,16 +43,16 @@ def _intervals(gaps: Sequence[np.ndarray], resamples: int) -> np.ndarray:
     """The 95% interval of the mean of each [seeds, stories] array. All have one shape."""
     seeds, stories = gaps[0].shape
     die = np.random.default_rng(0)
+    table = np.stack(gaps, -1)
     means = []
-
-    @lru_cache(maxsize=32)
-    def by_story(picked: tuple[int, ...]) -> list[np.ndarray]:
-        return [gap[list(picked)].mean(0) for gap in gaps]
-
-    for _ in range(resamples):
-        rows = by_story(tuple(np.ravel(die.integers(seeds, size=seeds))))
-        drawn = die.integers(stories, size=stories)
-        means.append([np.add.reduce(row.take(drawn)) / stories for row in rows])
+    # A resample's mean is a weighted sum: each seed and each story counts as often as it was drawn.
+    for start in range(0, resamples, 100):
+        draws = [
+            [np.bincount(die.integers(count, size=count), minlength=count) for count in (seeds, stories)]
+            for _ in range(min(100, resamples - start))
+        ]
+        of_seeds, of_stories = (np.array(weights, float) for weights in zip(*draws, strict=True))
+        means += list(np.einsum("rs,srg->rg", of_seeds, of_stories @ table) / (seeds * stories))
     return np.percentile(means, [2.5, 97.5], axis=0).T
 
 

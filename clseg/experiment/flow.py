@@ -242,9 +242,9 @@ def _examples(round: Round, rejected: Mapping[str, Candidates], chosen: Stage | 
         negatives = [each for stage in rejected.values() for each in plan.result(stage)]
         positives = plan.result(chosen) if chosen else None
         answered = [story for story in round.stories if not positives or any(positives[story.id])]
-        examples = [
-            replace(each, cut_at=cut_at) for each in preference_examples(answered, negatives, positives, screen)
-        ]
+        examples = preference_examples(answered, negatives, positives, screen)
+        if cut_at:
+            examples = [replace(each, cut_at=cut_at) for each in examples]
         altered = reversed(plan.result(contexts)) if contexts else []
         return contrasted(examples, {each.id: each.context for each in altered if each.context})
 
@@ -339,7 +339,7 @@ def trained(plan: Plan, name: str, config: SystemConfig, alpha: float, seed: int
         start = latest or starting_model(plan)
         more_endings = sum(config.keep or plan.catalogue.negatives[kind].each for kind in rejected)
         more_endings += len(config.positives) - 1 + 2 * ("taught" in config.positives)
-        work = Work("train", start, [replace(story, negatives={}) for story in round.stories], negatives=more_endings)
+        work = Work("train", start, [story.without_negatives() for story in round.stories], negatives=more_endings)
         title = name if first + size >= len(stories) else f"{name}-round{number}"
         latest = tuned(plan, partial(_train, title, objective, alpha, seed, _examples(round, rejected, chosen), work))
     assert latest

@@ -7,7 +7,7 @@ __all__ = ['Waiting', 'RunReward', 'are_related', 'evaluator_for']
 
 # %% ../../nbs/3_experiments/10_judging.ipynb #bf4a3158
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,7 @@ class RunReward:
 
     def work(self, stories: Sequence[Story], each: int = 1) -> list[Work]:
         """What scoring `each` ending of these stories takes, for forecasts."""
-        bare = [replace(story, negatives={}) for story in stories]
+        bare = [story.without_negatives() for story in stories]
         return [Work("judge", self.card.model, bare, negatives=each - 1)] if self.card else []
 
     def load(self) -> Reward:
@@ -129,7 +129,8 @@ class RunReward:
         """A diagnosis of each ending. Progress is kept in `folder`, to resume from."""
         asked = list(zip(stories, endings, strict=True))
         if any(pair not in self._known for pair in asked):
-            self._score(folder, [pair for pair in [*asked, *self._others(stories)] if pair not in self._known])
+            wanted = dict.fromkeys([*asked, *self._others(stories)])
+            self._score(folder, [pair for pair in wanted if pair not in self._known])
         return [self._known[pair] for pair in asked]
 
 # %% ../../nbs/3_experiments/10_judging.ipynb #a68e21ed

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Endings', 'endings', 'fixed_endings', 'measured', 'Variant', 'all_measures', 'given_variant', 'copy_baseline',
-           'variants', 'known_endings']
+           'decoding_named', 'variants', 'known_endings']
 
 # %% ../../nbs/3_experiments/11_measuring.ipynb #c33b2265
 import math
@@ -19,7 +19,6 @@ from typing import Any
 
 from ..basics import InputError, derive_seed, digest, unknown
 from ..data.story import Story
-from ..engine.models import load_classifier
 from ..evaluation import overlap
 from ..evaluation.measures import PerStory
 from .flow import trained
@@ -28,6 +27,7 @@ from .judging import RunReward, Waiting
 from .plan import Plan, Source, content
 from .store import Role, Stage, Work
 from ..method.systems import COPIES, HARD, READY, SystemConfig, describe
+from ..settings import parse
 
 # %% ../../nbs/3_experiments/11_measuring.ipynb #1d6217eb
 Endings = Stage[list[str]]
@@ -86,7 +86,7 @@ def _offers(plan: Plan, title: str, stories: list[Story], written: Endings, mode
         "training_judge": partial(judging, plan.reward),
         "model": lambda: Need(lambda folder: plan.load(model)[0], sources={"model": model}),
         "tokenizer": lambda: Need(lambda folder: plan.tokenizer(model), sources={"model": model}),
-        "judge": lambda: Need(lambda folder: load_classifier(nli), {}, {"judge": nli}, [Work("read", nli, judged)]),
+        "judge": lambda: Need(lambda folder: plan.nli, {}, {"judge": nli}, [Work("read", nli, judged)]),
         "name": lambda: given(title),
         "micro_tokens": lambda: given(plan.settings.micro_tokens),
     }
@@ -186,7 +186,16 @@ def copy_baseline(plan: Plan, name: str) -> Variant:
     return given_variant(plan, name, name, texts, describe(name))
 
 
-def _variants_of(plan: Plan, system: str, config: SystemConfig | None) -> Iterator[Variant]:
+def decoding_named(text: str) -> dict[str, Any]:
+    """The settings that one of `other_decodings` changes."""
+    parts = text.split(":")
+    if len(parts) > 3:
+        raise InputError(f"other_decodings: '{text}' must be RULE, RULE:STOP or RULE:STOP:MAX_NEW_TOKENS")
+    names = "decoding", "stop", "max_new_tokens"
+    return {name: parse(name, part) for name, part in zip(names, parts, strict=False)}
+
+
+def _variants_of(plan: Plan, system: str, config: SystemConfig | None, other: str) -> Iterator[Variant]:
     settings = plan.settings
     stories = plan.data.scored
     alphas: tuple[float | None, ...] = settings.alpha if config and system != "control" else (None,)
@@ -199,15 +208,17 @@ def _variants_of(plan: Plan, system: str, config: SystemConfig | None) -> Iterat
             model = trained(plan, name, config, max(settings.alpha) if config.random_rewards else alpha or 0.0, seed)
         elif system == "ft":
             model = base(plan)
-        decoding = plan.decoding(settings.decoding, derive_seed(seed, "endings"))
-        written = endings(plan, name, model, stories, decoding)
-        measures = all_measures(plan, name, stories, written, model)
+        changes = decoding_named(other) if other else {}
+        decoding = plan.decoding(changes.get("decoding", settings.decoding), derive_seed(seed, "endings"), **changes)
+        title = f"{name} {other}".strip()
+        written = endings(plan, title, model, stories, decoding)
+        measures = all_measures(plan, title, stories, written, model)
         about = describe(system, config, alpha)
         chosen_by = plan.reward.label if config and config.is_rewarded and not config.random_rewards else ""
         yield Variant(name, label, system, alpha, model, written, measures, about, decoding, chosen_by)
 
 
-def variants(plan: Plan) -> list[Variant]:
+def variants(plan: Plan, other_decoding: str = "") -> list[Variant]:
     """Every system asked for, the control and the copy baselines, at every α and seed that applies to them."""
     settings = plan.settings
     configs = {name: SystemConfig(system) for name, system in plan.catalogue.systems.items()}
@@ -220,7 +231,7 @@ def variants(plan: Plan) -> list[Variant]:
         if system in COPIES:
             found.append(copy_baseline(plan, system))
         elif system in configs or system in READY:
-            found += _variants_of(plan, system, configs.get(system))
+            found += _variants_of(plan, system, configs.get(system), other_decoding)
         else:
             raise unknown("system", system, [*READY, *configs, *COPIES])
     return found

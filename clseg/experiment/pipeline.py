@@ -6,6 +6,7 @@
 __all__ = ['check', 'check_report', 'check_weights', 'in_order', 'Pipeline', 'work', 'fetch_all', 'naming_the_fetch']
 
 # %% ../../nbs/3_experiments/12_pipeline.ipynb #835d1113
+import gc
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from typing import Any
 import huggingface_hub
 import transformers
 
-from ..basics import InputError, digest, notice, read_json, unknown, write_json
+from ..basics import InputError, collecting_rarely, digest, notice, read_json, unknown, write_json
 from ..data.corpora import downloads
 from ..data.readers import read_split
 from ..engine.checkpoints import Log, check_trackers
@@ -135,7 +136,10 @@ class Pipeline:
         self._diverged: set[str] = set()
         self._workers: Workers | None = None
         with downloads(settings.download):
-            self._describe(list(given) or variants(self.plan))
+            systems = list(given) or variants(self.plan)
+            more = {} if given else {name: variants(self.plan, name) for name in settings.other_decodings}
+            self.others: dict[str, Pipeline] = {name: Pipeline(settings, self.plan, own) for name, own in more.items()}
+            self._describe(systems)
             if not given:
                 check(settings, self.stages.values())
             check_report(self.plan, {function for each in self.variants for function in each.measures})
@@ -168,6 +172,7 @@ class Pipeline:
         self.measures: list[Stage] = [each.endings for each in plan.evaluator.waiting + plan.reward.waiting]
         self.measures += [stage for each in systems for stage in (each.endings, *each.measures.values())]
         self.measures += [stage for stages in self.known_endings.values() for stage in stages]
+        self.measures += [stage for other in self.others.values() for stage in other.measures]
         first = [*self.helpers, *self.negatives.values(), *filter(None, [self.base_endings])]
         self.stages = in_order([*first, *self.models, *self.measures])
 
@@ -210,15 +215,15 @@ class Pipeline:
         state = {True: "cached", False: "would run"}
         return [{"stage": s.name, "state": state[self.store.has(s)], "key": key} for key, s in self.stages.items()]
 
+    @collecting_rarely()
     def build(self, stages: Iterable[Stage], announce: Callable[[Stage], str] = lambda stage: "") -> None:
         """Make whichever of these stages and their inputs the cache lacks. `announce` adds to each one's heading."""
         spread = self.settings.processes > 1 or self.settings.launcher
         wanted = [stage for stage in in_order(stages).values() if stage.key not in self._diverged]
         needed = {other.key for stage in wanted for other in stage.inputs.values()}
         divided = [stage for stage in wanted if spread and stage.role is Role.MEASURE and stage.key not in needed]
-        for stage in (stage for stage in wanted if stage not in divided):
-            if not self.store.has(stage):
-                notice(f"== {stage.name}{announce(stage)}")
+        for stage in (stage for stage in wanted if stage not in divided and not self.store.has(stage)):
+            notice(f"== {stage.name}{announce(stage)}")
             make = partial(self._with_workers, [stage]) if spread and stage.spread else stage.make
             try:
                 with downloads(self.settings.download):
@@ -228,6 +233,8 @@ class Pipeline:
                     raise
                 notice(f"{stage.name}: {error}")
                 self._diverged.add(stage.key)
+            if stage.work:  # so that its models do not stay in memory
+                gc.collect()
         if divided := [stage for stage in divided if not self.store.has(stage)]:
             notice(f"== {len(divided)} measures{announce(divided[0])}")
             self._with_workers(divided)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..basics import digest, notice, progress, read_json, unknown, write_json
 from ..data.story import Story
 from ..engine.decoding import Rule
 from ..engine.loading import content_id, load_tokenizer
-from ..engine.models import Model, is_large_in_bfloat16, load_model, processes
+from ..engine.models import Model, is_large_in_bfloat16, load_classifier, load_model, processes
 from ..engine.tokens import Tokenizer, as_chat
 from ..evaluation.measures import Measure
 from .data import Data
@@ -154,6 +154,11 @@ class Plan:
         """Whether to keep its weights in bfloat16: it is large and stored so, and only adapters will be trained."""
         return bool(self.settings.lora_rank and self.settings.bf16) and is_large_in_bfloat16(self.path(source))
 
+    @cached_property
+    def nli(self) -> tuple[Model, Tokenizer]:
+        """The NLI model, which every system's endings go to."""
+        return load_classifier(self.settings.nli_model)
+
     def tokenizer(self, source: Source) -> Tokenizer:
         """The tokenizer alone."""
         tokenizer = load_tokenizer(self.path(source))
@@ -206,10 +211,10 @@ class Plan:
             raise unknown("decoding", name, self.catalogue.rules)
         return self.catalogue.rules[name]
 
-    def decoding(self, name: str, seed: int) -> dict[str, Any]:
-        """What decides the text that this rule writes."""
+    def decoding(self, name: str, seed: int, **changes: Any) -> dict[str, Any]:
+        """What decides the text that this rule writes, under the run's settings with these `changes`."""
         rule = self.rule(name)
-        options = self.settings.of(Writing) | {"decoding": name, "seed": seed}
+        options = self.settings.of(Writing) | changes | {"decoding": name, "seed": seed}
         facts = {option: options[option] for option in ("decoding", "stop", "max_new_tokens", *rule.reads)}
         if code := self.catalogue.code_of(rule.function):
             facts["rule"] = code

@@ -164,8 +164,10 @@ def check_contrast(name: str, kind: Kind, objective: ObjectiveRow, positives: Se
 
 def contrasted(examples: Sequence[PreferenceExample], altered: Mapping[str, Sequence[str]]) -> list[PreferenceExample]:
     """The examples, each with its gold ending rejected after its story's `altered` context, if it has one."""
-    contexts = {id: (tuple(context),) for id, context in altered.items()}
-    return [replace(each, rejected_contexts=contexts.get(each.story.id, ())) for each in examples]
+    return [
+        replace(each, rejected_contexts=(tuple(altered[each.story.id]),)) if each.story.id in altered else each
+        for each in examples
+    ]
 
 # %% ../../nbs/6_appendix/15_extras.ipynb #5ea22f1c
 EXTRA_NEGATIVES = {

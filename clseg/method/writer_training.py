@@ -208,7 +208,7 @@ class _Adapter:
 
     def train(self, taught: Taught, folder: Path, name: str, **objective: Any) -> float:
         """Take one pass, and return the last steps' likelihood term. Only an `objective` uses the negatives."""
-        stories = [story if objective else replace(story, negatives={}) for story in taught]
+        stories = [story if objective else story.without_negatives() for story in taught]
         options = {"positives": {story.id: own for story, own in taught.items()}, **TRAINING, **objective}
         log = train(self.model, self.tokenizer, stories, checkpoint=folder / CHECKPOINT, name=name, **options)
         return round(fmean(entry["likelihood"] for entry in log[-10:]), 3)

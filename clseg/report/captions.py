@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from .cards import without_path
-from .runs import Run, baseline_of, is_comparison
+from .runs import Run, baseline_of, decoding_of, is_comparison, judged_count
 from .study import csv_text
 from clseg.report.tables import (
     JUDGE,
@@ -99,9 +99,8 @@ def tests_in(run: Run, name: str, table: pd.DataFrame) -> dict[tuple[str, str], 
 
 # %% ../../nbs/4_reports/10_captions.ipynb #90c618c5
 def _sizes(run: Run, name: str) -> str:
-    settings = run.manifest["settings"]
     count = len(run.stories)
-    judged = min(count, settings["max_judged"] or count)
+    judged = judged_count(run)
     if name in {"fit", "table2", "table5"}:
         return f"n = {judged:,} stories."
     if name not in {"consistency", "yardsticks", "differences", "seeds"}:
@@ -120,7 +119,7 @@ def _method(run: Run, name: str, table: pd.DataFrame, has_spread: bool) -> list[
     said = [_sizes(run, name)]
     if not is_comparison(run):
         seeds = ", ".join(map(str, settings["seed"]))
-        said.append(f"{without_path(settings['model'])}, {settings['decoding']} decoding.")
+        said.append(f"{without_path(settings['model'])}, {decoding_of(run)}.")
         said.append(f"{'Seeds' if ',' in seeds else 'One seed'}: {seeds}.")
     if has_spread:
         said.append("Systems that were trained with each seed show the mean ± the standard deviation.")

@@ -84,15 +84,16 @@ def _curves(run: Run, validating: bool, narrow: bool) -> Figure | None:
     table = _table(rows, "system")
     span = 1 if validating else math.ceil(table["step"].max() / 200)
     table["step"] = (table["step"] - 1) // span * span + 1  # a long run is averaged into 200 points
+    table = table.groupby(["term", "system", "step"], as_index=False, sort=False).mean()
     figure, subplots = _subplots(table["term"].nunique(), 2, 3.2, narrow)
-    style = {"marker": "o" if validating else "", "markersize": 4, "linewidth": 1, "errorbar": None}
+    style = {"marker": "o" if validating else "", "markersize": 4, "linewidth": 1, "estimator": None}
     order = [_label(system) for system in logs]
     for axes, (term, part) in zip(subplots, table.groupby("term", sort=False), strict=True):
         is_last = axes is subplots[-1]
         sns.lineplot(part, x="step", y="value", hue="system", hue_order=order, legend=is_last, ax=axes, **style)
         axes.set(title=_label(str(term).replace("/", ": "), width=44), ylabel="", xlabel="step")
         if validating:
-            kept = part[part["kept"]]
+            kept = part[part["kept"] > 0]
             axes.scatter(kept["step"], kept["value"], s=90, c="black", marker="*", zorder=3)
     _move_legend(subplots[-1], narrow)
     return figure

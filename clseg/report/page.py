@@ -18,7 +18,7 @@ from ..basics import atomic, read_versioned, write_text
 from ..method.systems import COPIES
 from .captions import captioned
 from .figures import FIGURES
-from .runs import Run, baseline_of, cautions, is_comparison
+from .runs import Run, baseline_of, cautions, decoding_of, is_comparison, judged_count, other_decodings
 from .study import render
 from .tables import JUDGE, RECIPE, cell_text, descriptions, on_rocstories, tables
 from ..reward.judge import FAULTS
@@ -51,14 +51,15 @@ def lookup(run: Run) -> dict[str, Any]:
 # %% ../../nbs/4_reports/05_page.ipynb #0abc78eb
 def _facts(run: Run) -> dict[str, str]:
     settings = run.manifest["settings"]
-    shown = ("nli_model",) if is_comparison(run) else ("model", "decoding", "alpha", "seed", "nli_model")
+    shown = ("nli_model",) if is_comparison(run) else ("model", "alpha", "seed", "nli_model")
     has_nli = any("contradiction" in row for row in run.metrics["systems"].values())
     facts = {name: str(settings[name]) for name in shown if has_nli or name != "nli_model"}
+    if not is_comparison(run):
+        facts["endings"] = decoding_of(run)
     if card := run.manifest.get("judge"):
         name = run.metrics.get("judges", {}).get("fit", settings["judge_model"])
         facts["judge"] = f"{name}, which reads {card['model']}"
-    judged = min(len(run.stories), settings["max_judged"] or len(run.stories))
-    facts["stories scored"] = f"{len(run.stories):,}; the slower measures on {judged:,} of them"
+    facts["stories scored"] = f"{len(run.stories):,}; the slower measures on {judged_count(run):,} of them"
     if "Story Cloze held-out stories" in run.metrics["data"]:
         facts["Story Cloze"] = "scored on held-out validation stories, not on the test set"
     if "sentiment_accuracy" in run.metrics:
@@ -86,17 +87,18 @@ def _png(figure: Figure, dpi: int) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _pictures(run: Run) -> dict[str, dict[str, str]]:
-    pictures = {}
-    for name, draw in FIGURES.items():
-        wide = draw(run)
-        narrow = draw(run, narrow=True)
-        if wide and narrow:
-            pictures[name] = {"wide": _png(wide, dpi=110), "narrow": _png(narrow, dpi=150)}
-    return pictures
+def _drawn(run: Run) -> dict[str, Figure]:
+    return {name: figure for name, draw in FIGURES.items() if (figure := draw(run))}
+
+
+def _pictures(run: Run, figures: dict[str, Figure]) -> dict[str, dict[str, str]]:
+    return {
+        name: {"wide": _png(wide, dpi=110), "narrow": _png(FIGURES[name](run, narrow=True) or wide, dpi=150)}
+        for name, wide in figures.items()
+    }
 
 # %% ../../nbs/4_reports/05_page.ipynb #8e7c6aaa
-def report_page(run: Run, quote_stories: bool = True) -> str:
+def report_page(run: Run, quote_stories: bool = True, figures: dict[str, Figure] | None = None) -> str:
     """The report as HTML. Without `quote_stories` it holds no text of the corpus, and so can be published."""
     in_verdict = [row for row in run.metrics["differences"] if row["system"] in run.metrics["verdict"]]
     return render(
@@ -104,14 +106,15 @@ def report_page(run: Run, quote_stories: bool = True) -> str:
         metrics=run.metrics,
         recipe=run.manifest["settings"]["recipe"],
         comparison=is_comparison(run),
-        own_task=bool(run.manifest["settings"].get("measures")),
+        own_task=bool(run.manifest["settings"].get("measures")) and not on_rocstories(run),
         on_rocstories=on_rocstories(run),
         baseline=baseline_of(run),
         about=descriptions(run),
         cautions=cautions(run),
         unexplained=any(not row["detected"] and row["low"] * row["high"] > 0 for row in in_verdict),
         tables={name: _cells(table) for name, table in tables(run).items() if quote_stories or "text" not in table},
-        pictures=_pictures(run),
+        pictures=_pictures(run, figures or _drawn(run)),
+        other_decodings=[folder.name for folder in other_decodings(run)],
         lookup=lookup(run) if quote_stories else None,
         faults=FAULTS,
         facts=_facts(run),
@@ -123,11 +126,11 @@ def write_report(run: Run) -> str:
     for table in captioned(run):
         for suffix, text in {"csv": table.csv(), "tex": table.latex(), "md": table.markdown()}.items():
             write_text(run.path / "tables" / f"{table.name}.{suffix}", text)
-    for name, draw in FIGURES.items():
-        if figure := draw(run):
-            # Publishers refuse matplotlib's usual Type 3 fonts, and a date would make each copy of the file differ.
-            with atomic(run.path / "figures" / f"{name}.pdf") as scratch, rc_context({"pdf.fonttype": 42}):
-                figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
-    page = report_page(run)
+    figures = _drawn(run)
+    page = report_page(run, figures=figures)
+    for name, figure in figures.items():
+        # Publishers refuse matplotlib's usual Type 3 fonts, and a date would make each copy of the file differ.
+        with atomic(run.path / "figures" / f"{name}.pdf") as scratch, rc_context({"pdf.fonttype": 42}):
+            figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
     write_text(run.path / "report.html", page)
     return page

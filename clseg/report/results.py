@@ -32,7 +32,7 @@ from ..engine.models import hardware
 from ..evaluation.measures import MEASURES, PerStory, distinct, inspect_negatives, overlap
 from ..evaluation.significance import compare, mean_intervals, verdict
 from ..experiment.flow import chain_of
-from ..experiment.measuring import Variant
+from ..experiment.measuring import Variant, decoding_named
 from ..experiment.pipeline import Pipeline
 from ..experiment.store import Role, Stage, copy_model
 from ..experiment.tuning import validations_of, winner
@@ -330,30 +330,44 @@ def _losses(pipeline: Pipeline, stage: Stage) -> list[dict[str, float]]:
     return earlier + pipeline.plan.result(stage)
 
 
-def write_results(out: Path, pipeline: Pipeline) -> None:
-    """Fill an empty folder from the finished stages."""
-    plan = pipeline.plan
+def _write_scores(out: Path, pipeline: Pipeline, **more: Any) -> dict[str, Any]:
+    """Write the stories, endings, scores and losses. Returns the content of metrics.json, with `more` in it."""
     stories = pipeline.data.scored
     scores = {variant.name: per_story(pipeline, variant) for variant in pipeline.variants}
-    results = metrics(pipeline, scores)
-    logs = {}
+    results = metrics(pipeline, scores) | more
     write_jsonl(out / "stories.jsonl", stories)
-    _write_negatives(out, pipeline)
     for variant in pipeline.variants:
-        texts = zip(stories, plan.result(variant.endings), strict=True)
+        texts = zip(stories, pipeline.plan.result(variant.endings), strict=True)
         origin = {"chosen_by": variant.chosen_by} if variant.chosen_by else {}
         write_jsonl(out / "endings" / f"{variant.name}.jsonl", ({"id": s.id, "ending": t} | origin for s, t in texts))
         stored = {"format": FORMAT, "judges": results["judges"], "scores": scores[variant.name]}
         write_json(out / "scores" / f"{variant.name}.json", stored, None)
+    logs = {each.name: _losses(pipeline, each.model) for each in pipeline.variants if isinstance(each.model, Stage)}
+    write_json(out / "losses.json", {"format": FORMAT, "systems": logs}, None)
+    write_json(out / "metrics.json", results)
+    return results
+
+
+def _write_models(out: Path, pipeline: Pipeline, results: dict[str, Any]) -> None:
+    plan = pipeline.plan
+    for variant in pipeline.variants:
         if isinstance(variant.model, Stage):
-            logs[variant.name] = _losses(pipeline, variant.model)
             folder = out / "models" / variant.name
             copy_model(Path(plan.path(variant.model)), folder)
             usage = save_decoding(folder, plan.tokenizer(variant.model), plan.config(variant.decoding))
             card = run_card(variant.name, pipeline.settings.as_given(), results)
             write_text(folder / "README.md", card.text(usage))
     for stage in pipeline.having(Role.HELPER):
-        if stage.subject != "base" or "ft" not in logs:
+        if stage.subject != "base" or not (out / "models" / "ft").exists():
             copy_model(Path(plan.path(stage)), out / "helpers" / stage.subject)
-    write_json(out / "losses.json", {"format": FORMAT, "systems": logs}, None)
-    write_json(out / "metrics.json", results)
+
+
+def write_results(out: Path, pipeline: Pipeline) -> list[Path]:
+    """Fill an empty folder from the finished stages. Returns the folders in it for the `other_decodings`."""
+    _write_negatives(out, pipeline)
+    _write_models(out, pipeline, _write_scores(out, pipeline))
+    folders = {name: out / "decodings" / name.replace(":", "-") for name in pipeline.others}
+    for name, folder in folders.items():
+        _write_scores(folder, pipeline.others[name], decoding=decoding_named(name))
+        shutil.copy(out / "negative_examples.jsonl", folder)
+    return list(folders.values())

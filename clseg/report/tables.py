@@ -189,13 +189,16 @@ def descriptions(run: Run) -> dict[str, str]:
     return {label: about.get(label) or describe(row["system"]) for label, row in run.metrics["systems"].items()}
 
 
+def _taken(metrics: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, str]:
+    return {name: title for name, title in columns.items() if any(name in row for row in metrics["systems"].values())}
+
+
 def system_tables(metrics: Mapping[str, Any], comparable: bool) -> dict[str, pd.DataFrame]:
     """The tables with a row of figures for each system, and if they are `comparable` the published rows."""
     systems = metrics["systems"]
     consistency = consistency_columns(metrics)
-    measured = {name for row in systems.values() for name in row}
-    fit = {name: title for name, title in _FIT.items() if name in measured}
-    surface = ({"kl": "KL"} if "kl" in measured else {}) | _SURFACE
+    fit = _taken(metrics, _FIT)
+    surface = _taken(metrics, {"kl": "KL"}) | _SURFACE
     standard = {label: row["recipes"]["standard"] for label, row in systems.items() if row["recipes"]}
     return {
         "fit": frame(systems if fit else {}, fit),
@@ -219,9 +222,8 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
     metrics = run.metrics
     systems = metrics["systems"]
     consistency = consistency_columns(metrics)
-    measured = {name for row in systems.values() for name in row}
-    fit = {name: title for name, title in _FIT.items() if name in measured}
-    tags = {name: name.removeprefix("tag_") for name in sorted(measured) if name.startswith("tag_")}
+    fit = _taken(metrics, _FIT)
+    tags = _taken(metrics, {f"tag_{name}": name for name in sorted(TABLE_5.values())})
     checked = {name for row in metrics["yardsticks"].values() for name in row}
     judges = {name: title for name, title in (fit | consistency).items() if name in checked}
     counts = {name: name for row in metrics["data"].values() for name in row}
@@ -232,7 +234,7 @@ def tables(run: Run) -> dict[str, pd.DataFrame]:
         **system_tables(metrics, on_rocstories(run)),
         "yardsticks": frame(metrics["yardsticks"], judges | _SURFACE, "endings"),
         "differences": difference_table(metrics),
-        "seeds": frame(metrics["seeds"], fit | consistency | ({"rougeL_f": "RL-F"} if "rougeL_f" in measured else {})),
+        "seeds": frame(metrics["seeds"], fit | consistency | _taken(metrics, {"rougeL_f": "RL-F"})),
         "negatives": _negative_table(metrics),
         "filters": frame(filters, steps, "kind").astype("Int64"),
         "negative_examples": _negative_examples(run),

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RUBRIC', 'key_variable_for', 'redact', 'NoRating', 'reply_options', 'Endpoint', 'without_reasoning', 'read_score',
-           'ServedReward']
+           'answer', 'ask_each', 'ServedReward']
 
 # %% ../../nbs/6_appendix/27_service.ipynb #8e70d621
 import html
@@ -12,7 +12,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 from urllib3.exceptions import InvalidHeader
 
-from ..basics import FORMAT, InputError, digest, read_versioned, write_json
+from ..basics import FORMAT, InputError, Item, digest, progress, read_versioned, write_json
 from ..data.story import Story
 
 # %% ../../nbs/6_appendix/27_service.ipynb #367f8fb1
@@ -183,6 +183,30 @@ def read_score(text: str) -> float | None:
     return None
 
 # %% ../../nbs/6_appendix/27_service.ipynb #6ac90a9e
+def answer(endpoint: Endpoint, asked: str, read: Callable[[str], Any], reminder: str, path: Path, field: str) -> Any:
+    """What `read` finds in the model's reply. It is kept in `path`, as `field`."""
+    with suppress(InputError, KeyError):
+        return read_versioned(path)[field]
+    messages = [{"role": "user", "content": asked}]
+    for _ in range(3):
+        text = endpoint(messages)
+        if (found := read(text)) is not None:
+            write_json(path, {"format": FORMAT, "url": endpoint.url, "model": endpoint.model, field: found}, None)
+            return found
+        messages += [{"role": "assistant", "content": text or "…"}, {"role": "user", "content": reminder}]
+    raise NoRating(f"three replies of {endpoint.model} held no {field}")
+
+
+def ask_each(ask: Callable[[str], Item], questions: Iterable[str], parallel: int, name: str = "") -> dict[str, Item]:
+    """`ask` of each different question, several at a time. After a failure, no more are asked."""
+    with ThreadPoolExecutor(parallel) as threads:
+        try:
+            jobs = [(asked, threads.submit(ask, asked)) for asked in dict.fromkeys(questions)]
+            return {asked: job.result() for asked, job in progress(jobs, name, "questions")}
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
 class ServedReward:
     """A reward: what a served model makes of each ending, under a rubric."""
 
@@ -199,26 +223,13 @@ class ServedReward:
 
     def _score(self, asked: str, id: str) -> float:
         path = self.folder / f"{digest(asked)[:24]}.json"
-        with suppress(InputError, KeyError):
-            return read_versioned(path)["score"]
-        messages = [{"role": "user", "content": asked}]
-        for _ in range(3):
-            try:
-                text = self.endpoint(messages)
-            except NoRating as refusal:
-                raise ConnectionError(f"story {id}: {refusal}; the answers so far are kept") from None
-            if (score := read_score(text)) is not None:
-                write_json(path, {"format": FORMAT, "score": score}, None)
-                return score
-            messages += [{"role": "assistant", "content": text or "…"}, {"role": "user", "content": _REQUEST}]
-        raise ConnectionError(f"story {id}: three replies of {self.endpoint.model} held no score; the others are kept")
+        try:
+            return answer(self.endpoint, asked, read_score, _REQUEST, path, "score")
+        except NoRating as refusal:
+            raise ConnectionError(f"story {id}: {refusal}; the answers so far are kept") from None
 
     def __call__(self, stories: Sequence[Story], endings: Sequence[str]) -> list[float]:
         questions = [self._question(story, ending) for story, ending in zip(stories, endings, strict=True)]
         ids = {asked: story.id for asked, story in zip(questions, stories, strict=True)}
-        with ThreadPoolExecutor(self.parallel) as threads:
-            try:
-                scores = dict(zip(ids, threads.map(self._score, ids, ids.values()), strict=True))
-            finally:
-                threads.shutdown(cancel_futures=True)
+        scores = ask_each(lambda asked: self._score(asked, ids[asked]), questions, self.parallel)
         return [scores[asked] for asked in questions]
