@@ -6,6 +6,7 @@ project:
     - nbs/*/*.ipynb
     - nbs/manual/*.qmd
   resources:
+    - nbs/manual/tables/*
     - nbs/manual/paper/*
     - nbs/manual/recipe/*
     - nbs/manual/pt/*

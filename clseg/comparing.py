@@ -7,6 +7,7 @@ __all__ = ['USED', 'Given', 'is_run', 'read_given_stories', 'read_sources', 'def
 
 # %% ../nbs/3_experiments/16_comparing.ipynb #27cdd475
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from typing import Any
 
 from .basics import InputError, notice, unknown
 from .data.corpora import downloads
-from .data.ending_sources import Lookup, ending_in, ending_rows
+from .data.ending_sources import Lookup, ending_rows
 from .data.join import endings_by_id
 from .data.language import warn_if_not_english
 from .data.readers import read_finished, read_stories
@@ -82,14 +83,19 @@ def _choosers(rows: Sequence[Row]) -> tuple[str, ...]:
 
 
 def _by_system(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """The rows of each `system`, if stories have a row for each of several. Rows without an ending are left out."""
+    """The rows of each `system`, if stories have a row for each of several. A null `ending` is left out."""
     keys = {(clean(row.values.get("id")), clean(row.values.get("system"))) for row in rows}
     if not all(map(all, keys)) or len(dict(keys)) == len(keys):
         return {}
     groups: dict[str, list[Row]] = {}
+    spellings: dict[str, str] = {}
     for row in rows:
-        if any(ending_in(row)):
-            groups.setdefault(clean(row.values["system"]), []).append(row)
+        system = clean(row.values["system"])
+        first = spellings.setdefault(unicodedata.normalize("NFKC", system).casefold().rstrip("."), system)
+        if first != system:
+            raise InputError(f"{row.where}: '{system}' and '{first}' could be one system; spell them alike, or apart")
+        if row.values.get("ending", "") is not None:
+            groups.setdefault(system, []).append(row)
     return groups
 
 

@@ -161,5 +161,10 @@ def test_a_table_with_a_row_for_each_story_and_system_is_several_sources(stories
     path.write_text("\n".join(["id,system,ending", *rows, rows[0]]))
     with pytest.raises(clseg.InputError, match="all.csv, line 8: .* is repeated"):
         read_sources(stories, [path])
+    path.write_text("\n".join(["id,system,ending", *rows[:5], f"{stories[2].id},B,"]))
+    with pytest.raises(clseg.InputError, match="line 7: 'B' and 'b' could be one system"):
+        read_sources(stories, [path])
+    path.write_text(path.read_text().replace(",B,", ",b,"))
+    assert read_sources(stories, [path])[1].endings[stories[2].id] == ""
     path.write_text("\n".join(["id,system,ending", rows[0], rows[3]]))  # a chat's system messages, say
     assert [each.name for each in read_sources(stories, [path])] == ["all"]

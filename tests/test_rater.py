@@ -308,7 +308,7 @@ def label(server, tmp_path, capsys):
     stories = tmp_path / "stories.jsonl"
     stories.write_text("".join(json.dumps(vars(story)) + "\n" for story in STORIES))
     table = tmp_path / "endings.csv"
-    table.write_text("id,system,ending\na,first_system,Good.\na,second_system,Good.\nb,first_system,Bad.\nb,gold,\n")
+    table.write_text("id,system,ending\na,first_system,Good.\na,second_system,Good.\nb,first_system,Bad.\n")
 
     def label(*replies, source=table):
         server.script[:] = map(completion, replies)

@@ -173,6 +173,17 @@ def _asked(rated: Sequence[Rated]) -> tuple[list[Story], list[str]]:
     return [each.story for each in rated], [each.ending for each in rated]
 
 
+_CHOICES: dict[str, tuple[str, Callable[[Path], list[Any]], Callable[[Reward, Any], Figure]]] = {
+    "Story Cloze": ("sct_1.0_test.csv", lambda path: shuffled(read_cloze(path), 0, "check"), choice),
+    "TRIP": ("ratings/trip_dev_endings.jsonl", read_trip, choice),
+    "crossed pairs": (
+        "pasta_crossed_pairs.jsonl",
+        lambda path: sorted(read_crossed(path), key=digest),
+        lambda reward, pairs: crossing(reward, [story for pair in pairs for story in pair]),
+    ),
+}
+
+
 def _people(folder: Path, rewards: Mapping[str, Reward], most: Mapping[str, int]) -> dict[str, dict[str, Any]]:
     def present(name: str, file: str) -> bool:
         if not (folder / file).exists():
@@ -180,16 +191,10 @@ def _people(folder: Path, rewards: Mapping[str, Reward], most: Mapping[str, int]
         return (folder / file).exists() and most.get(name) != 0
 
     found: dict[str, dict[str, Any]] = {}
-    if present("Story Cloze", "sct_1.0_test.csv"):
-        quiz = shuffled(read_cloze(folder / "sct_1.0_test.csv"), 0, "check")[: most.get("Story Cloze")]
-        found["Story Cloze"] = {"n": len(quiz)} | {name: choice(each, quiz) for name, each in rewards.items()}
-    if present("TRIP", "ratings/trip_dev_endings.jsonl"):
-        quiz = read_trip(folder / "ratings/trip_dev_endings.jsonl")[: most.get("TRIP")]
-        found["TRIP"] = {"n": len(quiz)} | {name: choice(each, quiz) for name, each in rewards.items()}
-    if present("crossed pairs", "pasta_crossed_pairs.jsonl"):
-        read = sorted(read_crossed(folder / "pasta_crossed_pairs.jsonl"), key=digest)[: most.get("crossed pairs")]
-        pairs = [story for pair in read for story in pair]
-        found["crossed pairs"] = {"n": len(read)} | {name: crossing(each, pairs) for name, each in rewards.items()}
+    for title, (file, read, check) in _CHOICES.items():
+        if present(title, file):
+            items = read(folder / file)[: most.get(title)]
+            found[title] = {"n": len(items)} | {name: check(reward, items) for name, reward in rewards.items()}
     for title, (file, reader) in PEOPLE.items():
         if present(title, file):
             rated = sorted(reader(folder / file), key=digest)[: most.get(title)]
@@ -235,7 +240,7 @@ def _held_out(judge: Judge, rewards: Mapping[str, Reward], stories: Sequence[Sto
 
 def check_judge(name: str, folder: Path, cache_dir: Path, most: Mapping[str, int] = {}) -> dict[str, Any]:
     """Every check for which `folder` has the data. `most` limits the sets that it names."""
-    sets = ["labels", "story-blind", "Story Cloze", "TRIP", "crossed pairs", *PEOPLE]
+    sets = ["labels", "story-blind", *_CHOICES, *PEOPLE]
     if strangers := most.keys() - {*sets}:
         raise unknown("set", min(strangers), sets)
     if not folder.is_dir():

@@ -156,9 +156,9 @@ def label_endings(
         if isinstance(reply := replies[asked], NoRating):
             raise ConnectionError(f"{reply}; the other answers are kept, so run this again or leave that story out")
         for system, text in written.items():
-            label, *faults = reply[letters[text]]
+            given = reply[letters[text]]
             ending = None if system == "gold" else text  # so that the labels can be published without the corpus
             row = {"format": FORMAT, "id": id, "system": system, "ending": ending, "words": len(text.split())}
-            marks = {"label": int(label), "faults": [_FAULT_OF[letter] for letter in faults]}
+            marks = {"label": int(given[0]), "faults": [_FAULT_OF[letter] for letter in given[1:]]}
             rows.append(row | marks | {"rater": MODEL + endpoint.model})
     return rows
