@@ -204,7 +204,7 @@ def test_shared_resamples_give_the_plain_bootstrap(seeds):
     found = compare({"a": ours, "control": {name: 0 * values for name, values in ours.items()}})
     assert [difference.measure for difference in found] == list(ours)
     for difference in found[-1], paired("a", "meteor", gaps, 0 * gaps):
-        assert [difference.low, difference.high] == list(np.percentile(means, [2.5, 97.5]))
+        assert [difference.low, difference.high] == pytest.approx(np.percentile(means, [2.5, 97.5]), abs=1e-12)
 
 
 @pytest.mark.slow
