@@ -139,6 +139,8 @@ class Pipeline:
             systems = list(given) or variants(self.plan)
             more = {} if given else {name: variants(self.plan, name) for name in settings.other_decodings}
             self.others: dict[str, Pipeline] = {name: Pipeline(settings, self.plan, own) for name, own in more.items()}
+            for other in self.others.values():
+                other.warnings = self.warnings
             self._describe(systems)
             if not given:
                 check(settings, self.stages.values())
@@ -194,6 +196,7 @@ class Pipeline:
                 if any(waiting.stage.key in keys for waiting in reward.waiting):
                     story = self.data.scored[0]
                     reward.load()([story], [story.ending or story.prompt])
+        gc.collect()  # the first model that a process loads is left in a reference cycle, which `build` would keep
 
     @property
     def identity(self) -> str:

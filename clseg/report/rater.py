@@ -157,7 +157,7 @@ def label_endings(
             raise ConnectionError(f"{reply}; the other answers are kept, so run this again or leave that story out")
         for system, text in written.items():
             given = reply[letters[text]]
-            ending = None if system == "gold" else text  # so that the labels can be published without the corpus
+            ending = None if system == "gold" else text  # which is the corpus's to publish
             row = {"format": FORMAT, "id": id, "system": system, "ending": ending, "words": len(text.split())}
             marks = {"label": int(given[0]), "faults": [_FAULT_OF[letter] for letter in given[1:]]}
             rows.append(row | marks | {"rater": MODEL + endpoint.model})
