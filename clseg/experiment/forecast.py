@@ -321,6 +321,7 @@ class Clock:
         to_go = sum(self.left.values())
         self.begun += 1
         self.left.pop(stage.key, None)
-        pace = (time.monotonic() - self.started) / (self.total - to_go) if self.total > to_go else 0
+        done = self.total - to_go
+        pace = (time.monotonic() - self.started) / done if done > self.total / 100 else 0  # less would mislead
         estimate = f", about {duration(pace * to_go)} left" if pace else ""
         return f" (stage {self.begun} of {max(self.count, self.begun)}{estimate})"
