@@ -13,11 +13,11 @@ def shares(read: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {name: 100.0 * (labels == label).where(labels.notna()) for name, label in {"good": 2, "wrong": 0}.items()}
 
 
-def change(share: pd.DataFrame, system: str, other: str) -> str:
+def change(share: pd.DataFrame, system: str, other: str, digits: int = 1) -> str:
     """One system less another on the stories that both ended, with its 95% interval."""
     both = share[[system, other]].dropna().astype(float)
     gap = paired(system, "", both[system].to_numpy(), both[other].to_numpy())
-    return f"{gap.difference:+.1f} ({gap.low:+.1f} to {gap.high:+.1f})"
+    return f"{gap.difference:+.{digits}f} ({gap.low:+.{digits}f} to {gap.high:+.{digits}f})"
 
 
 def table_of(read: pd.DataFrame, titles: Mapping[str, str], control: str = "") -> pd.DataFrame:
