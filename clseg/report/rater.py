@@ -8,7 +8,7 @@ __all__ = ['question', 'read_reply', 'rate_study', 'read_label_line', 'label_end
 # %% ../../nbs/4_reports/07_rater.ipynb #291b0d53
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -77,10 +77,10 @@ def _answer_file(model: str, asked: str) -> str:
     return f"{digest(model, asked)[:24]}.json"
 
 
-def _rate(endpoint: Endpoint, folder: Path, asked: str) -> dict[str, Any] | NoRating:
-    path = folder / _answer_file(endpoint.model, asked)
+def _ask(endpoint: Endpoint, folder: Path, asked: str, read: Callable[[str], Any], reminder: str, field: str) -> Any:
+    """The model's answer, or the `NoRating` that says why there is none."""
     try:
-        return answer(endpoint, asked, partial(read_reply, asked=asked), _REQUEST, path, "answer")
+        return answer(endpoint, asked, read, reminder, folder / _answer_file(endpoint.model, asked), field)
     except NoRating as refusal:
         return refusal
 
@@ -95,7 +95,11 @@ def rate_study(key_path: Path, endpoint: Endpoint, parallel: int = 4) -> Path:
     refuse_answers_without_url(
         folder, [_answer_file(endpoint.model, text) for text in questions.values()], endpoint.url
     )
-    replies = ask_each(partial(_rate, endpoint, folder), questions.values(), parallel, "rating")
+
+    def ask(asked: str) -> Any:
+        return _ask(endpoint, folder, asked, partial(read_reply, asked=asked), _REQUEST, "answer")
+
+    replies = ask_each(ask, questions.values(), parallel, "rating")
     results = {code: replies[text] for code, text in questions.items()}
     answers = {code: result for code, result in results.items() if isinstance(result, dict)}
     gaps = [f"{code}: {result}" for code, result in results.items() if code not in answers]
@@ -140,21 +144,17 @@ def label_endings(
             letters = {text: _letter(place) for place, text in enumerate(order)}
             lines = "".join(f"{letter}. {clean(text)}\n" for text, letter in letters.items())
             shown.append((f"{opening}\n[1] {clean(story.prompt)}\n{lines}\n{_ONE_LINE}", story.id, written, letters))
-    about = {asked: (id, letters.values()) for asked, id, _, letters in shown}
+    wanted = {asked: letters.values() for asked, _, _, letters in shown}
 
-    def ask(asked: str) -> dict[str, str] | NoRating:
-        id, letters = about[asked]
-        read = partial(read_label_line, letters=letters)
-        try:
-            return answer(endpoint, asked, read, _ONE_LINE, folder / _answer_file(endpoint.model, asked), "labels")
-        except NoRating as refusal:
-            return NoRating(f"story {id}: {refusal}")
+    def ask(asked: str) -> Any:
+        return _ask(endpoint, folder, asked, partial(read_label_line, letters=wanted[asked]), _ONE_LINE, "labels")
 
-    replies = ask_each(ask, about, parallel, "labelling")
+    replies = ask_each(ask, wanted, parallel, "labelling")
     rows = []
     for asked, id, written, letters in shown:
         if isinstance(reply := replies[asked], NoRating):
-            raise ConnectionError(f"{reply}; the other answers are kept, so run this again or leave that story out")
+            advice = "the other answers are kept, so run this again or leave that story out"
+            raise ConnectionError(f"story {id}: {reply}; {advice}")
         for system, text in written.items():
             given = reply[letters[text]]
             ending = None if system == "gold" else text  # which is the corpus's to publish
