@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, CycloptsError, Parameter
 
 from . import commands
-from .basics import Faults, InputError, duration, notice
+from .basics import Faults, InputError, collecting_rarely, duration, notice
 from .commands import SEVERAL, CacheDir, Changes, Columns, Int, parsed, print_json, print_lines
 from .experiment.presets import default_out, load_settings
 from .settings import Settings, parse
@@ -358,7 +358,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     try:
-        _call(sys.argv[1:] if argv is None else argv)
+        with collecting_rarely():
+            _call(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         notice("\nclseg: stopped. Finished work is kept, and the same command resumes.")
         return 130

@@ -151,30 +151,28 @@ def generate(
         raise InputError("--verifier chooses in the judge's place, so it cannot go with --judge or --candidates")
     read = read_stories(file, columns, contexts_only=contexts_only)
 
+    if verifier and best_of > 1:
+        from clseg.method.extras import verified_endings
+
+        verified = verified_endings(model, chat, read, best_of, verifier, **options)
+        return print_lines({"id": each.id, "ending": each.text} for each in verified)
+
     from clseg.engine.quantised import QUANTISED_RULES
     from clseg.method import generators
     from clseg.method.writer import is_writer, judge_for, load_generator
     from clseg.reward.rewards import named
 
-    needs_torch = bool(verifier) or options.get("decoding", "greedy") not in QUANTISED_RULES
-    generator = load_generator(model, chat, int8 and not needs_torch)
+    generator = load_generator(model, chat, int8 and options.get("decoding", "greedy") in QUANTISED_RULES)
     config = generators.decoding_of_n(generator, best_of, **options)
     if best_of == 1 and not candidates:
         written = generators.first_endings(replace(generator, progress=True), read, config)
         print_lines({"id": story.id, "ending": ending} for story, ending in zip(read, written, strict=True))
         return
-    if verifier:
-        from clseg.method.extras import verified_likelihood
-
-        assert isinstance(generator, generators.ModelGenerator)
-        reward = verified_likelihood(generator.model, generator.tokenizer, verifier)
-    else:
-        chooser = named(judge or (judge_for(model) if is_writer(model) else "large"))
-        reward = chooser.load(bf16=config.bf16, int8=int8)
-    origin = {} if verifier else {"chosen_by": chooser.label}
+    chooser = named(judge or (judge_for(model) if is_writer(model) else "large"))
+    reward = chooser.load(bf16=config.bf16, int8=int8)
     for offered in generators.best_of_n(generator, read, best_of, reward, config, "writing"):
         best = generators.best_first(offered)[0]
-        row: dict[str, Any] = {"id": best.id, "ending": best.text} | origin
+        row: dict[str, Any] = {"id": best.id, "ending": best.text, "chosen_by": chooser.label}
         if candidates:
             row["candidates"] = [{"ending": each.text, "fit": _rounded(each.reward or 0.0, reward)} for each in offered]
         print_lines([row])

@@ -9,15 +9,15 @@ __all__ = ['USED', 'Given', 'is_run', 'read_given_stories', 'read_sources', 'def
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .basics import InputError, notice, unknown
+from .basics import InputError, collecting_rarely, notice, unknown
 from .data.corpora import downloads
 from .data.ending_sources import Lookup, ending_rows
-from .data.join import endings_by_id
+from .data.join import endings_by_id, rows_by_id
 from .data.language import warn_if_not_english
 from .data.readers import read_finished, read_stories
 from .data.story import Story, fingerprint, shuffled
@@ -99,32 +99,33 @@ def _by_system(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return groups
 
 
-def _from_path(name: str, path: Path, stories: Sequence[Story]) -> list[Given]:
+def _from_path(name: str, path: Path, lookup: Lookup) -> list[Given]:
     if is_run(path):
-        several = _from_run(Run(path), stories)
+        several = _from_run(Run(path), lookup.stories)
     elif path.is_dir():
         raise InputError(f"{path}: a source is a file of endings or a finished run folder, and this is neither")
     else:
-        rows = ending_rows(path, "endings", Lookup(stories))
+        rows = ending_rows(path, "endings", lookup)
         origin = path.resolve().parent.name
         about = f"From the file {path}."
         several = [
-            Given(system, origin, endings_by_id(stories, own, str(path)), about, chosen_by=_choosers(own))
+            Given(system, origin, rows_by_id(lookup, own, own, str(path)), about, chosen_by=_choosers(own))
             for system, own in _by_system(rows).items()
         ]
         if not several:
-            return [Given(name or path.stem, origin, endings_by_id(stories, path), about, chosen_by=_choosers(rows))]
+            endings = rows_by_id(lookup, rows, path, "endings")
+            return [Given(name or path.stem, origin, endings, about, chosen_by=_choosers(rows))]
     return [replace(each, name=f"{name}/{each.name}".removeprefix("/")) for each in several]
 
 
-def _from_source(name: str, source: Any, stories: Sequence[Story]) -> list[Given]:
+def _from_source(name: str, source: Any, lookup: Lookup) -> list[Given]:
     """The systems of one source. A `name` replaces a file's, and goes before those of a source with several."""
     if isinstance(source, str | os.PathLike | Run):
-        return _from_path(name, source.path if isinstance(source, Run) else Path(source).expanduser(), stories)
-    listed = list(source) if isinstance(source, Iterator) else source
-    endings = endings_by_id(stories, listed, name)
-    choosers = _choosers(ending_rows(listed, name, Lookup(stories)))
-    return [Given(name, "", endings, "Endings given as a list.", chosen_by=choosers)]
+        return _from_path(name, source.path if isinstance(source, Run) else Path(source).expanduser(), lookup)
+    rows = ending_rows(source, name, lookup)
+    return [
+        Given(name, "", rows_by_id(lookup, rows, source, name), "Endings given as a list.", chosen_by=_choosers(rows))
+    ]
 
 
 def read_given_stories(stories: Any, settings: Settings) -> list[Story]:
@@ -141,7 +142,8 @@ def read_sources(stories: Sequence[Story], sources: Any) -> list[Given]:
     """Every system, under a name of its own. `sources` is a mapping by name, or lists paths or (name, source) pairs."""
     listed = sources.items() if isinstance(sources, Mapping) else [sources] if isinstance(sources, str) else sources
     named = [each if isinstance(each, tuple) else ("", each) for each in listed]
-    found = [each for name, source in named for each in _from_source(str(name), source, stories)]
+    lookup = Lookup(stories)
+    found = [each for name, source in named for each in _from_source(str(name), source, lookup)]
     uses = Counter(each.name for each in found)
     found = [replace(each, name=f"{each.origin}/{each.name}") if uses[each.name] > 1 else each for each in found]
     for name, count in Counter(each.name for each in found).items():
@@ -178,6 +180,7 @@ USED = ["columns", "max_test", "max_judged", "judge_model", "primary", "nli_mode
 USED += ["second_judge", "measures", "contexts_only", "bf16", "cache_dir", "download"]
 
 
+@collecting_rarely()
 def compare(
     stories: Any, endings: Any, baseline: str | None = None, out: str | Path | None = None, **changes: Any
 ) -> Run:

@@ -1,5 +1,6 @@
 """Tiny random models for logic, and the paths of the sample and of the real corpora."""
 
+import io
 import json
 import os
 import shutil
@@ -165,3 +166,26 @@ def breaking_objective(at_call):
         return unlikelihood(scores, alpha)
 
     return breaking, calls
+
+
+@pytest.fixture(scope="session")
+def nltk_wordnet():
+    """NLTK's own reader on the system's WordNet, which lacks two files that NLTK adds."""
+    import nltk
+    from nltk.corpus.reader.wordnet import WordNetCorpusReader
+
+    class Reader(WordNetCorpusReader):
+        def open(self, file):
+            return (
+                io.StringIO("".join(f"{n} name 0\n" for n in range(45))) if file == "lexnames" else super().open(file)
+            )
+
+        def map_wn(self, version="wordnet"):
+            return None
+
+    folder = os.environ.get("WNSEARCHDIR", "/usr/share/wordnet")
+    if not Path(folder, "data.noun").is_file():
+        pytest.skip("wordnet-base is not installed")
+    nltk.data.path.append(folder)
+    with pytest.warns(UserWarning, match="multilingual"):
+        return Reader(folder, None)

@@ -25,7 +25,7 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 import clseg
 from clseg.data.language import is_foreign, needs_unicode_words, warn_if_not_english
 from clseg.engine.tokens import tokenize
-from clseg.evaluation.lexicons import polarity, wordnet
+from clseg.evaluation.lexicons import polarity
 from clseg.evaluation.measures import surface
 from clseg.evaluation.overlap import common_subsequence, score_each, signature
 from clseg.evaluation.significance import compare, paired
@@ -119,7 +119,7 @@ SENTENCES = texts("she|She|went|goes|walked|walks|home|car|auto|the|.|..|home.|\
 
 @settings(max_examples=150)
 @given(st.lists(st.tuples(SENTENCES, st.lists(SENTENCES, min_size=1, max_size=3)), min_size=1, max_size=3))
-def test_several_references_are_treated_as_the_libraries_treat_them(rows):
+def test_several_references_are_treated_as_the_libraries_treat_them(nltk_wordnet, rows):
     endings, groups = zip(*rows, strict=True)
     (overall, standard), (_, openmeva) = (score_each(endings, groups, recipe) for recipe in RECIPES)
     streams = [[group[n] if n < len(group) else None for group in groups] for n in range(3)]
@@ -129,7 +129,7 @@ def test_several_references_are_treated_as_the_libraries_treat_them(rows):
     for name, best in RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True).score_multi(group, ending).items():
         assert [standard[f"{name}_{part}"][0] for part in "prf"] == [100 * value for value in best]
     for found, split in (standard, NLTKWordTokenizer().tokenize), (openmeva, str.split):
-        assert found["meteor"][0] == 100 * meteor_score(map(split, group), split(ending), wordnet=wordnet()[0])
+        assert found["meteor"][0] == 100 * meteor_score(map(split, group), split(ending), wordnet=nltk_wordnet)
     tokens, smooth = [wordpunct_tokenize(text) for text in group], SmoothingFunction().method1
     assert openmeva["bleu"][0] == 100 * sentence_bleu(tokens, wordpunct_tokenize(ending), smoothing_function=smooth)
     each = [rouge.Rouge().get_scores(ending, text)[0] for text in group if text.strip(". ") and ending.strip(". ")]

@@ -1,23 +1,23 @@
 """Overlap recipes against known values and their libraries; the statistics against scipy and by simulation."""
 
-import os
 import random
+import zipfile
+from pathlib import Path
 from statistics import fmean
 
-import joblib
+import nltk
 import numpy as np
 import pytest
 import rouge
 import sacrebleu
-from nltk.tokenize import wordpunct_tokenize
+from nltk.tokenize import NLTKWordTokenizer, wordpunct_tokenize
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+from nltk.translate.meteor_score import meteor_score
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 import clseg
 from clseg.evaluation import lexicons, overlap
-from clseg.evaluation.lexicons import on_every_core
-from clseg.evaluation.overlap import _pair
 from clseg.evaluation.significance import compare, paired, verdict
 
 RECIPES = ["standard", "openmeva"]
@@ -108,8 +108,53 @@ def test_the_verdict_knows_which_way_is_better():
 
 
 @pytest.mark.slow
-def test_scores_shared_among_processes_are_the_same(stories, monkeypatch):
+def test_polarities_shared_among_processes_are_the_same(stories, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    calls = [("standard", story.context[0], [story.ending], False) for story in stories[:9]]
-    assert on_every_core(_pair, calls, at_least=4) == [_pair(*call) for call in calls]
-    assert joblib.cpu_count() == 1 or os.getpid() not in on_every_core(os.getpid, [()] * 8, at_least=4)
+    texts = [story.ending for story in stories]
+    found = lexicons.polarities(texts, per_process=4)
+    assert found == {text: lexicons.polarity(text) for text in texts} and set(found.values()) == {-1, 0, 1}
+
+
+def test_plain_text_is_cut_as_every_tokenizer_cuts_it():
+    die = random.Random(0)
+    pieces = [*"aI3é_,,.!?'-\n\u212a      ", "40", "Mr", "can", "not", "wan", "na", "Gonna", "tis", " b", " 7", ", c"]
+    texts = {"".join(die.choices(pieces, k=die.randint(1, 8))) for _ in range(30_000)}
+    plain = [text for text in texts if overlap._plain_words(text)]
+    assert 500 < len(plain) < len(texts) / 2
+    for split in NLTKWordTokenizer().tokenize, wordpunct_tokenize, lambda text: overlap._BLEU.tokenizer(text).split():
+        assert [overlap._plain_words(text) for text in plain] == [split(text) for text in plain]
+
+
+def test_synonyms_are_nltks(nltk_wordnet, stories):
+    text = " ".join(story.prompt for story in stories) + " s es ed geese axes better galore god wolves women lying 1 a"
+    for word in sorted({*text.lower().split(), ""}):
+        theirs = {name for meaning in nltk_wordnet.synsets(word) for name in meaning.lemma_names() if "_" not in name}
+        assert lexicons.wordnet().synonyms(word) == theirs, word
+
+
+def test_wordnet_is_read_from_nltks_archive(nltk_wordnet, tmp_path, monkeypatch):
+    (tmp_path / "corpora").mkdir()
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+    assert lexicons._from_nltk() is None
+    with zipfile.ZipFile(tmp_path / "corpora" / "wordnet.zip", "w") as archive:
+        for path in Path(nltk_wordnet.root.path).glob("*.*"):
+            archive.write(path, f"wordnet/{path.name}")
+    found = lexicons._from_nltk()
+    assert found.name == f"wordnet-{nltk_wordnet.get_version()}" and "auto" in found.synonyms("cars")
+
+
+@pytest.mark.slow
+def test_every_score_of_real_endings_is_its_librarys(corpora, nltk_wordnet):
+    stories = clseg.read_stories(corpora / "roc_val.csv")[:2000]
+    endings, gold = [story.context[-1] for story in stories], [story.ending for story in stories]
+    (overall, standard), (_, openmeva) = (overlap.score_each(endings, gold, recipe) for recipe in RECIPES)
+    assert overall["bleu"] == sacrebleu.corpus_bleu(endings, [gold]).score
+    scorer = RougeScorer(overlap.ROUGES, use_stemmer=True)
+    for n, (ending, text) in enumerate(zip(endings, gold, strict=True)):
+        (sets,) = rouge.Rouge().get_scores(ending, text)
+        for name, theirs in scorer.score(text, ending).items():
+            assert [standard[f"{name}_{part}"][n] for part in "prf"] == [100 * value for value in theirs]
+            theirs = sets[f"rouge-{name[-1].lower()}"]
+            assert [openmeva[f"{name}_{part}"][n] for part in "prf"] == [100 * theirs[part] for part in "prf"]
+        for found, split in (standard, NLTKWordTokenizer().tokenize), (openmeva, str.split):
+            assert found["meteor"][n] == 100 * meteor_score([split(text)], split(ending), wordnet=nltk_wordnet)

@@ -30,7 +30,7 @@ from clseg.experiment.helpers import (
 from .plan import Plan, Source, content
 from .store import Role, Stage, Work
 from .tuning import tuned
-from ..method.extras import check_contrast, contrasted
+from ..method.extras import EDITS
 from ..method.generators import check_varied, rewarded
 from clseg.method.preferences import (
     Positives,
@@ -227,14 +227,18 @@ def preferences(round: Round, suffix: str) -> tuple[dict[str, Candidates], Stage
     return made, None if config.positives == ("gold",) else chosen
 
 # %% ../../nbs/3_experiments/09_flow.ipynb #dcaa2f4a
+def _edits(plan: Plan, config: SystemConfig) -> dict[str, str]:
+    """The settings that change this system's examples, each with the kind of candidate that it names."""
+    return {setting: kind for setting in EDITS if config.keep and (kind := getattr(plan.settings, setting))}
+
+
 def _examples(round: Round, rejected: Mapping[str, Candidates], chosen: Stage | None) -> Need:
     plan = round.plan
     sources: dict[str, Source] = {f"negatives {kind}": stage for kind, stage in rejected.items()}
     if chosen:
         sources["positives"] = chosen
-    contexts = drawn(replace(round, latest=None), round.config.contrast) if round.config.contrast else None
-    if contexts:
-        sources["contexts"] = contexts
+    edits = {setting: drawn(replace(round, latest=None), kind) for setting, kind in _edits(plan, round.config).items()}
+    sources |= edits
     screen = plan.settings.filter_negatives and bool(rejected)
     cut_at = plan.settings.max_new_tokens if plan.settings.stop == "verbatim" else 0
 
@@ -245,8 +249,9 @@ def _examples(round: Round, rejected: Mapping[str, Candidates], chosen: Stage | 
         examples = preference_examples(answered, negatives, positives, screen)
         if cut_at:
             examples = [replace(each, cut_at=cut_at) for each in examples]
-        altered = reversed(plan.result(contexts)) if contexts else []
-        return contrasted(examples, {each.id: each.context for each in altered if each.context})
+        for setting, stage in edits.items():
+            examples = EDITS[setting].function(examples, plan.result(stage))
+        return examples
 
     return Need(
         get, {"stories": content(round.stories), "filter": screen, "cut_at": cut_at, "order": list(rejected)}, sources
@@ -291,8 +296,9 @@ def check_config(plan: Plan, config: SystemConfig) -> None:
     """Refuse a system with names that nobody has defined, or with parts that do not go together."""
     known = plan.catalogue
     system = config.system
+    edits = _edits(plan, config)
     filters = [entry.rpartition(":") for entry in config.filters]
-    if kinds := {*system.negatives, config.contrast, *(kind for kind, _, _ in filters)} - {"", *known.negatives}:
+    if kinds := {*system.negatives, *edits.values(), *(kind for kind, _, _ in filters)} - {"", *known.negatives}:
         raise unknown("kind of negative", min(kinds), known.negatives)
     if system.objective not in known.objectives:
         raise unknown("objective", system.objective, known.objectives)
@@ -302,10 +308,8 @@ def check_config(plan: Plan, config: SystemConfig) -> None:
     for kind in system.negatives:
         if known.negatives[kind].reads_negatives and not any(story.negatives for story in plan.data.train):
             raise InputError(f"the system '{kind}' needs stories with a column of negatives, but these have none")
-    if config.contrast:
-        check_contrast(
-            config.contrast, known.negatives[config.contrast], known.objectives[system.objective], config.positives
-        )
+    for setting, kind in edits.items():
+        EDITS[setting].check(kind, known.objectives[system.objective], config.positives)
     if "best" in config.positives and "sampled" not in system.negatives:
         raise InputError("the positives 'best' are judged samples: add sampled to hard_negatives")
     if config.by_rank and (config.candidates < 2 or not plan.rule(config.candidate_decoding).samples):

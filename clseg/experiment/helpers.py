@@ -268,8 +268,6 @@ SOURCES: dict[str, Callable[[Plan], Source]] = {
     "counterfactual": counterfactual,
     "reverser": reverser,
     "sentiment": sentiment,
-    "embedder": lambda plan: plan.settings.embedding_model,
-    "verifier": lambda plan: plan.settings.verifier_model,
 }
 
 
@@ -285,8 +283,10 @@ def helper_offers(
     """Every helper, for about `each` texts a story. Those that write do so under `decoding`."""
 
     def offer(name: str) -> Need:
-        source = stand_ins.get(name) or SOURCES[name](plan)
         helper = HELPERS[name]
+        source = (
+            getattr(plan.settings, helper.setting) if helper.setting else stand_ins.get(name) or SOURCES[name](plan)
+        )
         seen = stories
         if helper.sentences:
             seen = [replace(story, context=story.context[-helper.sentences :]) for story in stories]

@@ -30,7 +30,6 @@ from clseg.engine.models import (
     is_large_in_bfloat16,
     keep_freed_memory,
     load_classifier,
-    load_encoder,
     load_model,
     processes,
 )
@@ -46,6 +45,7 @@ from .plan import Plan
 from .plugins import load_catalogue
 from .store import Role, Stage
 from .workers import Workers, jobs
+from ..method.systems import HELPERS
 from ..method.writer import load_writer, writer_card
 from ..settings import Optimising, Settings, Training, Validating
 
@@ -56,20 +56,13 @@ def check(settings: Settings, stages: Collection[Stage]) -> None:
         trial = replace(settings, **dict[str, Any](zip(settings.sweep, values, strict=True)))
         Training(**trial.of(Optimising), **trial.of(Validating))
     check_trackers(settings.report_to)
-    roles = {role for stage in stages for role in stage.facts}
     for name in filter(None, [settings.model, settings.counterfactual_model]):
         config = load_config(name)
         made_for = str(config.architectures or "CausalLM")
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not re.search("CausalLM|LMHead", made_for):
             raise InputError(f"the model '{name}' is not a causal language model")
-    if "sentiment" in roles:
-        config = load_config(settings.sentiment_model)
-        if config.num_labels != 2 or "Classification" not in str(config.architectures):
-            raise InputError(f"'{settings.sentiment_model}' is no two-class classifier; see train_sentiment")
-    if "verifier" in roles:
-        contradiction_label(load_config(settings.verifier_model))
-        if settings.verifier_model == settings.nli_model:
-            raise InputError("verifier_model and nli_model are the same, so the judge would score its own choices")
+    for name in sorted(HELPERS.keys() & {role for stage in stages for role in stage.facts}):
+        HELPERS[name].check(settings)
     if settings.sweep and not any(stage.role is Role.TRIAL for stage in stages):
         raise InputError(f"{min(settings.sweep)} has several values, but no model of this run depends on it")
 
@@ -94,19 +87,20 @@ def check_report(plan: Plan, measures: Collection[Callable[..., Any]]) -> None:
         raise InputError(f"primary: {primary} is not measured here, for lack of a model or of its data")
 
 # %% ../../nbs/3_experiments/12_pipeline.ipynb #1f5fd464
-def check_weights(settings: Settings, revisions: Mapping[str, str], stages: Collection[Stage]) -> None:
-    """Load those of the named models that these stages use."""
+def check_weights(plan: Plan, stages: Collection[Stage]) -> None:
+    """Load those of the named models that these stages use. If the NLI model is the only one, it stays loaded."""
+    settings = plan.settings
+    has_models = len(plan.revisions) > 1
     loaders: list[tuple[str, Callable[[str], Any]]] = [
         (settings.model, lambda name: load_model(name, half=is_large_in_bfloat16(name))),
         (settings.counterfactual_model, load_model),
         (settings.sentiment_model, partial(load_classifier, **NEW_HEAD if settings.train_sentiment else {})),
-        (settings.nli_model, load_classifier),
-        (settings.verifier_model, load_classifier),
-        (settings.embedding_model, load_encoder),
+        (settings.nli_model, load_classifier if has_models else lambda name: plan.nli),
+        *((getattr(settings, row.setting), row.load) for row in HELPERS.values() if row.setting),
     ]
     used = {fact for stage in stages for fact in stage.facts.values() if isinstance(fact, str)}
     for name, load in loaders:
-        if name in revisions and revisions[name] in used:
+        if plan.revisions.get(name) in used:
             load(name)
 
 # %% ../../nbs/3_experiments/12_pipeline.ipynb #928fb4ec
@@ -190,7 +184,7 @@ class Pipeline:
     def check_weights(self, stages: Collection[Stage]) -> None:
         """Refuse a model that these stages need and that is not whole. One on the hub is downloaded."""
         with downloads(self.settings.download):
-            check_weights(self.settings, self.plan.revisions, stages)
+            check_weights(self.plan, stages)
             keys = {stage.key for stage in stages}
             for reward in self.plan.rewards.values():
                 if any(waiting.stage.key in keys for waiting in reward.waiting):
@@ -297,7 +291,7 @@ def fetch_all(settings: Settings) -> list[str]:
     for name in pipeline.plan.revisions:
         refresh(name)
     pipeline.check_weights(pipeline.stages.values())
-    lexicons = [wordnet()[1]] if any(row.function is overlap for row in plan.measures.values()) else []
+    lexicons = [wordnet().name] if any(row.function is overlap for row in plan.measures.values()) else []
     if "no-synonyms" in lexicons:
         raise InputError("all else is fetched, but WordNet could not be; install wordnet-base, or set WNSEARCHDIR")
     models = [f"model {name} at {revision(name)[:12]}" for name in pipeline.plan.revisions]

@@ -52,15 +52,14 @@ class ObjectiveRow:
 
     function: Objective
     needs_reference: bool = False  # the starting model's scores, which also switches dropout off
-    allows_contrast: bool = True  # whether the gold ending after another context can be one of its negatives
 
 
 OBJECTIVES = {
     "unlikelihood": ObjectiveRow(unlikelihood),
-    "masked_unlikelihood": ObjectiveRow(masked_unlikelihood, allows_contrast=False),
+    "masked_unlikelihood": ObjectiveRow(masked_unlikelihood),
     "ranking": ObjectiveRow(ranking),
-    "dpo": ObjectiveRow(dpo, needs_reference=True, allows_contrast=False),
-    "anchored_dpo": ObjectiveRow(anchored_dpo, needs_reference=True, allows_contrast=False),
+    "dpo": ObjectiveRow(dpo, needs_reference=True),
+    "anchored_dpo": ObjectiveRow(anchored_dpo, needs_reference=True),
 }
 
 

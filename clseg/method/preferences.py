@@ -30,7 +30,6 @@ class Kind:
     """A way to make candidates."""
 
     function: Callable[..., list[Candidate]]
-    alters_events: bool = True  # whether it is written for a context in which other things happen
     reads_negatives: bool = False  # whether it uses those that came with the stories
     each: int = 1  # how many it makes for a story, for forecasts
     switches: Mapping[str, str] = field(default_factory=dict)  # helpers that are None while a setting is off
@@ -185,8 +184,11 @@ class PreferenceExample:
     story: Story
     chosen: tuple[str, ...]
     rejected: tuple[str, ...] = ()
-    rejected_contexts: tuple[tuple[str, ...], ...] = ()  # after which the gold ending is rejected
     cut_at: int = 0  # an ending of just this many tokens was cut off while it was written, so it is not closed
+
+    def parts(self) -> list[tuple[Story, tuple[str, ...]]]:
+        """Each context that the model reads, with the endings that it scores after it."""
+        return [(self.story, self.chosen + self.rejected)]
 
 
 def preference_examples(

@@ -18,9 +18,10 @@ from ..basics import InputError, unknown
 from ..data.readers import as_stories
 from ..data.story import Candidate, Story
 from ..engine.classifiers import contradicts, embed
+from ..engine.loading import load_config
 from ..engine.models import Model, load_classifier, load_encoder, load_model
 from ..engine.tokens import Tokenizer
-from .extras import EXTRA_FILTERS, EXTRA_NEGATIVES
+from .extras import EXTRA_FILTERS, EXTRA_NEGATIVES, check_verifier
 from .generators import generate
 from .negatives import counterfactual_rewriting, generic, reverse_sentiment, shuffled_order
 from clseg.method.preferences import (
@@ -44,13 +45,12 @@ NEGATIVES = {
     "cr": Kind(counterfactual_rewriting, about="endings for a counterfactual context (CR)"),
     "rs": Kind(
         reverse_sentiment,
-        alters_events=False,
         switches={"sentiment": "rs_tag"},
         about="endings of the opposite sentiment (RS)",
     ),
-    "gcl": Kind(generic, alters_events=False, each=3, about="damaged gold endings (GCL)"),
-    "own": Kind(own, alters_events=False, reads_negatives=True, about="the negatives that came with the stories"),
-    "sampled": Kind(sampled, alters_events=False, about="the model's own samples"),
+    "gcl": Kind(generic, each=3, about="damaged gold endings (GCL)"),
+    "own": Kind(own, reads_negatives=True, about="the negatives that came with the stories"),
+    "sampled": Kind(sampled, about="the model's own samples"),
     **EXTRA_NEGATIVES,
 }
 # The cheap ones come first, which is the order they run in.
@@ -86,6 +86,8 @@ class Helper:
     use: Callable[..., Callable[..., Any]]
     writes: bool = False
     sentences: int = 0  # how many of a context's last sentences it is given; 0 for all
+    setting: str = ""  # what names its model, if no run trains it
+    check: Callable[[Settings], None] = lambda settings: None  # refuses a named model that cannot serve
 
     def at(self, path: str | Path, **options: Any) -> Callable[..., Any]:
         """The model at `path`, ready to call. `options` are `bf16` and, for one that reads, a progress bar's `name`."""
@@ -96,14 +98,20 @@ def _with_model(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any
     return lambda model, tokenizer, **options: partial(function, model, tokenizer, **fixed, **options)
 
 
+def _check_sentiment(settings: Settings) -> None:
+    config = load_config(settings.sentiment_model)
+    if config.num_labels != 2 or "Classification" not in str(config.architectures):
+        raise InputError(f"'{settings.sentiment_model}' is no two-class classifier; see train_sentiment")
+
+
 _WRITES = Helper(load_model, _with_model(generate, decoding="greedy"), writes=True)
 HELPERS = {
     "base": _WRITES,
     "counterfactual": replace(_WRITES, sentences=1),
     "reverser": _WRITES,
-    "sentiment": Helper(load_classifier, labeller),
-    "embedder": Helper(load_encoder, _with_model(embed)),
-    "verifier": Helper(load_classifier, _with_model(contradicts)),
+    "sentiment": Helper(load_classifier, labeller, check=_check_sentiment),
+    "embedder": Helper(load_encoder, _with_model(embed), setting="embedding_model"),
+    "verifier": Helper(load_classifier, _with_model(contradicts), setting="verifier_model", check=check_verifier),
 }
 
 # %% ../../nbs/2_beyond/08_systems.ipynb #40e49cf3
@@ -165,7 +173,6 @@ class SystemConfig:
     keep: int = 0  # 0 trains on all that were drawn
     hardest: bool = False
     rounds: int = 1
-    contrast: str = ""
     fit_below: float = 0
     positives: tuple[str, ...] = ("gold",)
     random_rewards: bool = False  # which makes it the control of a run on prompts alone

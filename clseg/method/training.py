@@ -31,7 +31,7 @@ from ..engine.packing import Encoded, encode, to_device
 from ..engine.scoring import Scores, encoded_likelihoods, log_likelihoods, score_endings
 from ..engine.tokens import Tokenizer
 from ..hashing import identified
-from .extras import contrasted
+from .extras import with_altered
 from .objectives import ObjectiveRow, objective_row
 from .preferences import Positives, PreferenceExample, preference_example
 from .scl import Objective, unlikelihood
@@ -53,17 +53,13 @@ class TokenizedExample:
 
 def tokenize_examples(tokenizer: Tokenizer, examples: Sequence[PreferenceExample], size: int) -> list[TokenizedExample]:
     """The examples as a model with a window of this `size` reads them."""
-    stories = []
-    endings: list[Sequence[str]] = []
-    for example in examples:
-        story = example.story
-        stories += [story, *(Story(story.id, context) for context in example.rejected_contexts)]
-        endings += [example.chosen + example.rejected, *([story.ending] for _ in example.rejected_contexts)]
-    parts = iter(encode(tokenizer, stories, size, endings))
+    asked = [part for example in examples for part in example.parts()]
+    parts = iter(encode(tokenizer, [story for story, _ in asked], size, [endings for _, endings in asked]))
     found = []
     for each in examples:
-        first, *others = islice(parts, 1 + len(each.rejected_contexts))
-        first = replace(first, endings=[own[:-1] if 0 < each.cut_at == len(own) - 1 else own for own in first.endings])
+        first, *others = islice(parts, len(each.parts()))
+        if each.cut_at:
+            first = replace(first, endings=[own[:-1] if each.cut_at == len(own) - 1 else own for own in first.endings])
         found.append(TokenizedExample(each.story.id, [first, *others], len(each.chosen)))
     return found
 
@@ -223,8 +219,6 @@ def train(
     """
     row, config = _with_settings(objective_row(objective), options)
     stories = as_stories(stories)
-    if altered and (row.needs_reference or reference is not None or positives):
-        raise InputError("altered contexts cannot be combined with DPO, reference scores or positives")
     if strays := (positives or {}).keys() - {story.id for story in stories}:
         raise InputError(f"there are positives for '{min(strays)}', which is not among the stories")
     examples = [preference_example(story, story.negatives.values(), positives) for story in stories]
@@ -232,7 +226,7 @@ def train(
         return train_on_examples(
             model,
             tokenizer,
-            contrasted(examples, altered or {}),
+            with_altered(examples, altered, row.needs_reference or reference is not None or bool(positives)),
             row,
             config,
             alpha=alpha,

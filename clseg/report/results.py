@@ -31,6 +31,7 @@ from ..engine.decoding import save_decoding
 from ..engine.models import hardware
 from ..evaluation.measures import MEASURES, PerStory, distinct, inspect_negatives, overlap
 from ..evaluation.significance import compare, mean_intervals, verdict
+from ..experiment.data import Data
 from ..experiment.flow import chain_of
 from ..experiment.measuring import Variant, decoding_named
 from ..experiment.pipeline import Pipeline
@@ -81,15 +82,15 @@ def read_negatives(pipeline: Pipeline) -> dict[str, list[Candidate]]:
     return {kind: pipeline.plan.result(stage) for kind, stage in pipeline.negatives.items()}
 
 
-_inspected: WeakKeyDictionary[Pipeline, dict[str, dict[str, int]]] = WeakKeyDictionary()
+_inspected: WeakKeyDictionary[Data, dict[str, dict[str, int]]] = WeakKeyDictionary()
 
 
 def negative_quality(pipeline: Pipeline) -> dict[str, dict[str, int]]:
     """For each kind, the counts of `inspect_negatives` and how many were trained on."""
     if pipeline.settings.contexts_only:
         return {}
-    if pipeline in _inspected:  # the notebook shows it, and then the report does
-        return _inspected[pipeline]
+    if pipeline.data in _inspected:  # the notebook shows it, and then each decoding's report does
+        return _inspected[pipeline.data]
     stories = {story.id: story for story in pipeline.data.train}
     quality = {}
     base = {}
@@ -98,7 +99,7 @@ def negative_quality(pipeline: Pipeline) -> dict[str, dict[str, int]]:
     for kind, negatives in read_negatives(pipeline).items():
         used = sum(is_usable(n, stories[n.id]) or not pipeline.settings.filter_negatives for n in negatives)
         quality[kind] = inspect_negatives(negatives, stories, base) | {"used": used}
-    return _inspected.setdefault(pipeline, quality)
+    return _inspected.setdefault(pipeline.data, quality)
 
 # %% ../../nbs/4_reports/01_results.ipynb #a411036c
 def filter_counts(pipeline: Pipeline) -> dict[str, dict[str, int]]:
@@ -358,7 +359,7 @@ def _write_models(out: Path, pipeline: Pipeline, results: dict[str, Any]) -> Non
             card = run_card(variant.name, pipeline.settings.as_given(), results)
             write_text(folder / "README.md", card.text(usage))
     for stage in pipeline.having(Role.HELPER):
-        if stage.subject != "base" or not (out / "models" / "ft").exists():
+        if stage.key not in {model.key for model in pipeline.models}:  # the base model is FT
             copy_model(Path(plan.path(stage)), out / "helpers" / stage.subject)
 
 
