@@ -90,7 +90,7 @@ def progress(
 def collecting_rarely() -> Iterator[None]:
     """Within this context garbage is seldom collected, and `gc.collect` passes over the objects from before it."""
     usual = gc.get_threshold()
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(1_000_000, 1_000)
     gc.freeze()
     try:
         yield
@@ -102,7 +102,11 @@ def collecting_rarely() -> Iterator[None]:
 def plain_fields(value: Any) -> dict[str, Any]:
     """A dataclass's fields, less those marked `optional` that are empty."""
     optional = _optional(type(value))  # type: ignore[arg-type]
-    return {name: item for name, item in vars(value).items() if item or name not in optional}
+    found = dict(vars(value))
+    for name in optional:
+        if not found[name]:
+            del found[name]
+    return found
 
 
 @cache

@@ -105,7 +105,8 @@ def compare(
     if columns:
         given["columns"] = columns
 
-    from clseg import comparing
+    with collecting_rarely():  # or it goes through the libraries again and again while they load
+        from clseg import comparing
     from clseg.report.runs import summary
 
     print(*summary(comparing.compare(stories, [*map(_named, sources)], baseline, out, **given)), sep="\n")
@@ -358,8 +359,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     try:
-        with collecting_rarely():
-            _call(sys.argv[1:] if argv is None else argv)
+        _call(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         notice("\nclseg: stopped. Finished work is kept, and the same command resumes.")
         return 130

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,7 +14,7 @@ from clseg.data.story import CAKE
 from clseg.engine.decoding import RULES, authors, greedy, nucleus, save_decoding
 from clseg.engine.models import save_model
 from clseg.engine.scoring import can_pack
-from clseg.engine.stopping import first_sentence, plain_program
+from clseg.engine.stopping import first_sentence, opening_masks, plain_program, read_endings
 from clseg.method.generators import ModelGenerator
 from clseg.settings import Decoding
 
@@ -202,3 +203,11 @@ def test_a_decoding_of_a_later_format_is_refused(tiny):
     tiny[0].generation_config.clseg_decoding = {"format": 99}
     with pytest.raises(clseg.InputError, match="generation_config.json: has format 99"):
         ModelGenerator(tiny[0], None).decoding()
+
+
+def test_no_ending_is_over_while_it_has_only_plain_tokens(tiny_models):
+    tokenizer = clseg.load_model(tiny_models / "gpt2")[1]
+    plain = opening_masks(tokenizer, len(tokenizer), (tokenizer.eos_token_id,))[3].nonzero()[0]
+    rows = np.random.default_rng(0).choice(plain, (3000, 12))
+    found = read_endings(tokenizer, rows, [tokenizer.eos_token_id], "sentence")
+    assert not any(over for _, over in found) and any('"' in text for text, _ in found)

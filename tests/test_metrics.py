@@ -15,6 +15,7 @@ from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from nltk.translate.meteor_score import meteor_score
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
+from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import clseg
 from clseg.evaluation import lexicons, overlap
@@ -158,3 +159,11 @@ def test_every_score_of_real_endings_is_its_librarys(corpora, nltk_wordnet):
             assert [openmeva[f"{name}_{part}"][n] for part in "prf"] == [100 * theirs[part] for part in "prf"]
         for found, split in (standard, NLTKWordTokenizer().tokenize), (openmeva, str.split):
             assert found["meteor"][n] == 100 * meteor_score([split(text)], split(ending), wordnet=nltk_wordnet)
+
+
+def test_polarity_is_vaders(stories):
+    vader = SentimentIntensityAnalyzer()
+    texts = [text for story in stories for text in (*story.context, story.ending)]
+    for text in [*texts, "Well :)", "(GREAT)", "It sat 😀", "no!", "", "He is the bomb"]:
+        compound = vader.polarity_scores(text)["compound"]
+        assert lexicons.polarity(text) == (compound >= 0.05) - (compound <= -0.05), text

@@ -157,10 +157,6 @@ class LightTokenizer:
             return {"input_ids": found.ids, "special_tokens_mask": found.special_tokens_mask}
         return {"input_ids": [self(text, add_special_tokens)["input_ids"] for text in texts]}
 
-    def batch_decode(self, rows: list[list[int]], **_: Any) -> list[str]:
-        """Texts without their special tokens."""
-        return [self.backend_tokenizer.decode(row) for row in rows]
-
 # %% ../../nbs/5_engine/14_quantised.ipynb #f3a085cb
 _CHUNK = 64  # tokens in one pass
 _tree = Tree()

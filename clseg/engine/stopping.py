@@ -23,6 +23,7 @@ from clseg.engine.tokens import (
     TODAY,
     Tokenizer,
     before_reply,
+    detokenize,
     is_chat_model,
     render_chat,
     start_tokens,
@@ -69,8 +70,12 @@ Array: TypeAlias = Any  # numpy's or PyTorch's
 
 def read_endings(tokenizer: Tokenizer, written: Array, ends: Sequence[int], stop: str) -> list[tuple[str, bool]]:
     """The ending so far in each row of tokens, and whether it is finished."""
-    rows = [list(takewhile(lambda token: token not in ends, row)) for row in written.tolist()]
-    texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False) if rows else []
+    last = set(ends)
+    rows = [
+        row if last.isdisjoint(row) else list(takewhile(lambda token: token not in last, row))
+        for row in written.tolist()
+    ]
+    texts = detokenize(tokenizer, rows)
     closed = [len(row) < written.shape[1] for row in rows]
     return [(text, over or done) for (text, over), done in zip(map(STOPS[stop], texts), closed, strict=True)]
 
@@ -113,13 +118,13 @@ _MARKS = ('"', "'", "“", "‘", "(", "$")
 def opening_masks(tokenizer: Tokenizer, size: int, ends: tuple[int, ...] = ()) -> np.ndarray:
     """The fields of `Openings`, as rows. The tokens that end a text are in none of them."""
     tokens = [[token] for token in range(min(size, len(tokenizer)))]
-    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    texts = detokenize(tokenizer, tokens)
     texts = ["" if token in ends else text for token, text in enumerate(texts)] + [""] * (size - len(texts))
     words = [bool(re.match(_WORD, text)) for text in texts]
     marks = [text.strip(" ") in _MARKS for text in texts]
     before_number = tokenize(tokenizer, ["a 3"])[0][-2]
     space = [token == before_number and not text.strip(" ") for token, text in enumerate(texts)]
-    plain = [bool(re.fullmatch(r"[\w ,'-]+", text)) for text in texts]
+    plain = [bool(re.fullmatch(r"(?:(?![.!?])[\w -~])+", text)) for text in texts]
     return np.array([words, marks, space, plain])
 
 # %% ../../nbs/5_engine/10_stopping.ipynb #7b2c772b

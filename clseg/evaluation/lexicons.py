@@ -10,6 +10,7 @@ import io
 import os
 import re
 import socket
+import string
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
@@ -103,6 +104,10 @@ _vader = cache(SentimentIntensityAnalyzer)
 @lru_cache(maxsize=2**16)  # every system is held against the same gold endings
 def polarity(text: str) -> int:
     """VADER's verdict with its usual threshold: -1, 0 (neutral) or 1."""
+    tokens = text.lower().split()
+    words = [token.strip(string.punctuation) for token in tokens]
+    if text.isascii() and _vader().lexicon.keys().isdisjoint(tokens + words):  # as in half of all endings
+        return 0
     compound = _vader().polarity_scores(text[-10_000:])["compound"]
     return (compound >= 0.05) - (compound <= -0.05)
 

@@ -230,8 +230,8 @@ class Pipeline:
                     raise
                 notice(f"{stage.name}: {error}")
                 self._diverged.add(stage.key)
-            if stage.work:  # so that its models do not stay in memory
-                gc.collect()
+            if stage.work:  # so that its models do not stay in memory; only what is new since the last is looked at
+                gc.collect(1)
         if divided := [stage for stage in divided if not self.store.has(stage)]:
             notice(f"== {len(divided)} measures{announce(divided[0])}")
             self._with_workers(divided)

@@ -26,7 +26,7 @@ from ..evaluation.measures import Measure
 from .data import Data
 from .judging import RunReward, evaluator_for
 from .plugins import Catalogue, load_catalogue
-from .store import Stage, Store, T
+from .store import Role, Stage, Store, T
 from ..method.counterfactual import Completer
 from ..method.generators import ModelGenerator
 from ..method.systems import HARD, SystemConfig
@@ -100,6 +100,7 @@ class Plan:
     reward: RunReward
     evaluator: RunReward  # gives `fit`; it is the reward itself, unless that has trained or chosen for a system
     revisions: dict[str, str] = field(default_factory=dict)
+    _negatives: dict[str, Any] = field(default_factory=dict)  # by key, since several systems and the report read them
 
     @classmethod
     def of(
@@ -172,7 +173,10 @@ class Plan:
 
     def result(self, stage: Stage[T]) -> T:
         """A finished stage's result. For a trained model, that is its loss log."""
-        return stage.read(read_json(self.store.folder(stage) / "result.json"))
+        kept = self._negatives if stage.role is Role.NEGATIVES else {}
+        if stage.key not in kept:
+            kept[stage.key] = stage.read(read_json(self.store.folder(stage) / "result.json"))
+        return kept[stage.key]
 
     def warnings(self, stage: Stage) -> list[str]:
         """What was warned of while a finished stage was made."""
