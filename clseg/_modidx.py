@@ -814,6 +814,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'clseg.engine.tokens._fit': ('5_engine/tokens.html#_fit', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens._known': ('5_engine/tokens.html#_known', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens._shared': ('5_engine/tokens.html#_shared', 'clseg/engine/tokens.py'),
+                                     'clseg.engine.tokens._spaced_words': ('5_engine/tokens.html#_spaced_words', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens._text_tokens': ('5_engine/tokens.html#_text_tokens', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens._with_leads': ('5_engine/tokens.html#_with_leads', 'clseg/engine/tokens.py'),
                                      'clseg.engine.tokens.as_chat': ('5_engine/tokens.html#as_chat', 'clseg/engine/tokens.py'),

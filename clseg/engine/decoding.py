@@ -99,8 +99,9 @@ def _left_pad(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, T
     """Pad with each prompt's own first token, so that padding adds nothing to the tokens seen."""
     lengths = np.array([len(prompt) for prompt in prompts])
     width = lengths.max()
-    ids = np.array([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], np.int64)
     mask = np.arange(width) >= (width - lengths)[:, None]
+    ids = np.array([prompt[:1] for prompt in prompts], np.int64).repeat(width, 1)
+    ids[mask] = np.fromiter(chain.from_iterable(prompts), np.int64)
     return torch.as_tensor(ids, device=device), torch.as_tensor(mask, device=device).long()
 
 

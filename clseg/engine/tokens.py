@@ -32,12 +32,12 @@ def tokenize(tokenizer: Tokenizer, texts: list[str], marked_up: bool = False) ->
     # An experiment loads the same tokenizer for each model, and gives it mostly the same texts and words.
     remember = len(texts) > 256 and hasattr(tokenizer, "backend_tokenizer")
     known = _known(tokenizer.backend_tokenizer.to_str(), marked_up) if remember else {}
-    if len(known) > 2**20:
+    if len(known) > 2**21:
         known.clear()
     by_word = remember and _cuts_at_spaces(tokenizer)
     new = [text for text in dict.fromkeys(texts) if text not in known]
     for start in range(0, len(new), 4096):
-        pieces = {text: _AFTER_WORD.split(text) if by_word else [text] for text in new[start : start + 4096]}
+        pieces = {text: _spaced_words(text) if by_word else [text] for text in new[start : start + 4096]}
         if unseen := list(set(chain.from_iterable(pieces.values())).difference(known)):
             known.update(zip(unseen, map(tuple, tokenizer(unseen, verbose=False, **options)["input_ids"]), strict=True))
         for text, own in pieces.items():
@@ -52,7 +52,11 @@ def detokenize(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     return [tokenizer.decode(row, skip_special_tokens=True, clean_up_tokenization_spaces=False) for row in rows]
 
 
-_AFTER_WORD = re.compile("(?= )(?<=[!-~])")
+def _spaced_words(text: str) -> list[str]:
+    """The text cut before each space that follows an ASCII letter or mark."""
+    if text.isascii() and text.isprintable() and "  " not in text:
+        return text.replace(" ", "\n ").split("\n")
+    return re.split("(?= )(?<=[!-~])", text)
 
 
 @lru_cache(maxsize=2)

@@ -208,8 +208,8 @@ def _variants_of(plan: Plan, system: str, config: SystemConfig | None, other: st
             model = trained(plan, name, config, max(settings.alpha) if config.random_rewards else alpha or 0.0, seed)
         elif system == "ft":
             model = base(plan)
-        changes = decoding_named(other) if other else {}
-        decoding = plan.decoding(changes.get("decoding", settings.decoding), derive_seed(seed, "endings"), **changes)
+        changes = decoding_named(other) if other else settings.pick("decoding")
+        decoding = plan.decoding(seed=derive_seed(seed, "endings"), **changes)
         title = f"{name} {other}".strip()
         written = endings(plan, title, model, stories, decoding)
         measures = all_measures(plan, title, stories, written, model)

@@ -55,9 +55,10 @@ def write_in_shards(complete: Completer, folder: Path, name: str, stories: Seque
     """Save endings shard by shard, so that processes can share the work and a broken run can resume."""
     state = processes()
     size = shard_size(len(stories))
-    by_length = sorted(stories, key=lambda story: len(story.prompt))
-    groups = [by_length[start : start + size] for start in range(0, len(by_length), size)]
-    shards = {folder / "resume" / f"{digest(name, group)[:20]}.json": group for group in groups}
+    by_length = sorted(range(len(stories)), key=lambda place: len(stories[place].prompt))
+    groups = [[stories[place] for place in by_length[start : start + size]] for start in range(0, len(stories), size)]
+    paths = [folder / "resume" / f"{digest(name, [(s.id, s.context) for s in group])[:20]}.json" for group in groups]
+    shards = dict(zip(paths, groups, strict=True))
     mine = list(shards)[state.process_index :: state.num_processes]
     todo = [path for path in mine if not path.exists()]
     if len(todo) < len(mine) and state.is_main_process:
@@ -65,8 +66,8 @@ def write_in_shards(complete: Completer, folder: Path, name: str, stories: Seque
     for path in progress(todo, name if state.is_main_process else "", "shards", len(mine) - len(todo)):
         write_json(path, complete(shards[path]), indent=None)
     state.wait_for_everyone()
-    written = {s: text for path, group in shards.items() for s, text in zip(group, read_json(path), strict=True)}
-    return [written[story] for story in stories]
+    written = dict(zip(by_length, [text for path in paths for text in read_json(path)], strict=True))
+    return [written[place] for place in range(len(stories))]
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #e6b2ea9e
 @contextmanager
@@ -215,10 +216,10 @@ class Plan:
             raise unknown("decoding", name, self.catalogue.rules)
         return self.catalogue.rules[name]
 
-    def decoding(self, name: str, seed: int, **changes: Any) -> dict[str, Any]:
+    def decoding(self, decoding: str, seed: int, **changes: Any) -> dict[str, Any]:
         """What decides the text that this rule writes, under the run's settings with these `changes`."""
-        rule = self.rule(name)
-        options = self.settings.of(Writing) | changes | {"decoding": name, "seed": seed}
+        rule = self.rule(decoding)
+        options = self.settings.of(Writing) | changes | {"decoding": decoding, "seed": seed}
         facts = {option: options[option] for option in ("decoding", "stop", "max_new_tokens", *rule.reads)}
         if code := self.catalogue.code_of(rule.function):
             facts["rule"] = code
