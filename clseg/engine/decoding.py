@@ -151,6 +151,7 @@ def _write(
     logits, cache = _read_prompts(model, prompts, width + config.max_new_tokens)
     rows = list(range(len(prompts)))
     endings = [""] * len(prompts)
+    plain = torch.ones_like(mask[:, 0], dtype=torch.bool)
     for step in range(config.max_new_tokens):
         if step:
             logits = _next_logits(model, seen[:, -1:], mask, cache)
@@ -160,7 +161,8 @@ def _write(
         )
         mask = torch.cat([mask, mask[:, -1:]], 1)
         # Only rows that could be over are turned into text.
-        unsure = (~allowed.plain[seen[:, width:]].all(1) | (step == config.max_new_tokens - 1)).nonzero()[:, 0]
+        plain &= allowed.plain[seen[:, -1]]
+        unsure = (~plain | (step == config.max_new_tokens - 1)).nonzero()[:, 0]
         read = read_endings(tokenizer, seen[unsure, width:], ends, config.stop)
         finished = [False] * len(rows)
         for place, (text, over) in zip(unsure.tolist(), read, strict=True):
@@ -171,7 +173,7 @@ def _write(
             break
         if len(keep) < len(rows):
             left = torch.tensor(keep, device=seen.device)
-            seen, mask, draws = (each[left] for each in (seen, mask, draws))
+            seen, mask, draws, plain = (each.index_select(0, left) for each in (seen, mask, draws, plain))
             rows = [rows[index] for index in keep]
     return endings
 

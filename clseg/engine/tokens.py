@@ -30,7 +30,7 @@ def tokenize(tokenizer: Tokenizer, texts: list[str], marked_up: bool = False) ->
     """Token ids of texts. Unless they are `marked_up`, one that spells out a special token does not get that token."""
     options = {"add_special_tokens": False, "split_special_tokens": not marked_up, "return_attention_mask": False}
     # An experiment loads the same tokenizer for each model, and gives it mostly the same texts and words.
-    remember = len(texts) > 256 and hasattr(tokenizer, "backend_tokenizer")
+    remember = len(texts) > 1000 and hasattr(tokenizer, "backend_tokenizer")
     known = _known(tokenizer.backend_tokenizer.to_str(), marked_up) if remember else {}
     if len(known) > 2**21:
         known.clear()
