@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Item', 'FORMAT', 'InputError', 'Faults', 'notice', 'unknown', 'duration', 'progress_style', 'progress',
-           'collecting_rarely', 'plain_fields', 'digest', 'derive_seed', 'uniform_draws', 'make_folder', 'check_room',
-           'flush_to_disk', 'atomic', 'write_text', 'write_json', 'write_jsonl', 'read_json', 'check_format',
-           'read_versioned', 'shipped']
+           'collecting_rarely', 'plain_fields', 'digest', 'derive_seed', 'uniform_draws', 'make_folder',
+           'nearest_existing', 'check_room', 'flush_to_disk', 'atomic', 'write_text', 'write_json', 'write_jsonl',
+           'read_json', 'check_format', 'read_versioned', 'shipped']
 
 # %% ../nbs/6_appendix/01_basics.ipynb #b8143824
 import difflib
@@ -141,11 +141,16 @@ def make_folder(folder: Path) -> None:
         raise InputError(f"{folder}: cannot make this folder ({cause})") from None
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the closest of its parents that is there."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
 def check_room(kind: str, needed: float, folder: Path, what: str, advice: str) -> None:
     """Refuse work that needs more bytes of `memory`, or of `disk` in this folder, than are free."""
     import psutil
 
-    free = psutil.virtual_memory().available if kind == "memory" else shutil.disk_usage(folder).free
+    free = psutil.virtual_memory().available if kind == "memory" else shutil.disk_usage(nearest_existing(folder)).free
     if needed > free:
         where = "" if kind == "memory" else f" in {folder}"
         raise InputError(

@@ -130,7 +130,7 @@ def test_the_forecast_follows_the_work():
 @pytest.mark.slow
 def test_a_run_that_cannot_fit_on_the_disk_is_refused_at_the_start(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2e9))
-    with pytest.raises(clseg.InputError, match="needs 5.9 GB, and 2.0 GB are free"):
+    with pytest.raises(clseg.InputError, match="needs 5.9 GB of disk in .*, and 2.0 GB are free"):
         Experiment("sample", tmp_path / "run", **quick | {"model": "distilbert/distilgpt2"})
     assert not list(tmp_path.iterdir())
 

@@ -80,7 +80,7 @@ def write_models(folder: Path, corpus: Sequence[Story]) -> dict[str, str]:
 _MODEL_WORK = (
     Stepper.__call__,
     score_endings,
-    torch.nn.Module._call_impl,
+    torch.nn.Module.__call__,
     decoding._next_logits,
     decoding._next_tokens,
     decoding.RowCache.join,

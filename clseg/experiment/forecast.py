@@ -8,7 +8,6 @@ __all__ = ['OVERHEAD', 'Shape', 'Tokens', 'operations', 'probe', 'Cost', 'origin
 # %% ../../nbs/3_experiments/13_forecast.ipynb #c2e9da47
 import copy
 import math
-import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ import psutil
 import torch
 import transformers
 
-from ..basics import InputError, duration
+from ..basics import check_room, duration, nearest_existing
 from ..data.story import Story
 from ..engine.decoding import RULES, write_endings
 from ..engine.loading import load_config
@@ -290,20 +289,12 @@ class Forecast:
         return cost + Cost(0.1 + bool(loaded) + loaded / 2e9 + cost.disk / 2e8)
 
 # %% ../../nbs/3_experiments/13_forecast.ipynb #07ee9196
-def _nearest(path: Path) -> Path:
-    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-
-
 def check_disk(cost: Cost, cache_dir: Path, out: Path) -> None:
     """Refuse a run whose models, with one checkpoint or with their copies in the run folder, do not fit."""
-    together = _nearest(out).stat().st_dev == _nearest(cache_dir).stat().st_dev
+    together = nearest_existing(out).stat().st_dev == nearest_existing(cache_dir).stat().st_dev
     in_cache = cost.disk + max(cost.checkpoint, cost.disk if together else 0)
     for folder, needed in (cache_dir, in_cache), (out, cost.disk):
-        if needed > (free := shutil.disk_usage(_nearest(folder)).free):
-            advice = "free some, try clseg cache prune, or choose another folder"
-            raise InputError(
-                f"{folder}: the run needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {advice}"
-            )
+        check_room("disk", needed, folder, "the run", "Free some, try clseg cache prune, or choose another folder")
 
 # %% ../../nbs/3_experiments/13_forecast.ipynb #489d4c58
 class Clock:

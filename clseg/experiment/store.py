@@ -26,6 +26,7 @@ from clseg.basics import (
     digest,
     flush_to_disk,
     make_folder,
+    nearest_existing,
     notice,
     read_json,
     read_versioned,
@@ -112,7 +113,7 @@ class Store:
 
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
-        nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+        nearest = nearest_existing(self.root)
         if not nearest.is_dir():
             raise InputError(f"{self.root}: the cache must be a folder, but {nearest.name} is a file")
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..experiment.presets import presets
+from .tables import frame, markdown
 from ..reward.rewards import terms_of
 from ..settings import SETTINGS, MachineSettings, parse
 
@@ -100,9 +101,7 @@ def run_card(name: str, settings: Mapping[str, Any], metrics: Mapping[str, Any])
     }
     titles = {metric: f"{metric}, by {judge}" for metric, judge in metrics.get("judges", {}).items()}
     measures = [each for each in (*_SHOWN, *metrics.get("measures", {})) if each in columns[name]]
-    lines = [["measure", *columns], ["---", *["--:"] * len(columns)]]
-    lines += [[titles.get(m, m), *(f"{own[m]:.2f}" if m in own else "–" for own in columns.values())] for m in measures]
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = markdown(frame(columns, {name: titles.get(name, name) for name in measures}).T.rename_axis("measure"))
     notes = [f"Automatic measures on {row['n']} held-out examples; `pt` is the untrained model.", table]
     notes += [f"Overlap signature: `{row['signature']}`"] if "signature" in row else []
     notes += [f"Against the control: {metrics['verdict'][label]}"] if label in metrics["verdict"] else []

@@ -16,11 +16,11 @@ from matplotlib.figure import Figure
 
 from ..basics import atomic, read_versioned, write_text
 from ..method.systems import COPIES
-from .captions import captioned
+from .captions import Captioned, captioned
 from .figures import FIGURES
 from .runs import Run, baseline_of, cautions, decoding_of, is_comparison, judged_count, other_decodings
 from .study import render
-from .tables import JUDGE, RECIPE, cell_text, descriptions, on_rocstories, tables
+from .tables import descriptions, on_rocstories, tables
 from ..reward.judge import FAULTS
 
 # %% ../../nbs/4_reports/05_page.ipynb #f7fd2bb5
@@ -73,12 +73,9 @@ def _facts(run: Run) -> dict[str, str]:
 
 
 def _cells(table: pd.DataFrame) -> pd.DataFrame:
-    """A table as text, with each interval in its mean's cell. The page names the recipe and the judge above it."""
-    cells = table.drop(columns=[RECIPE, JUDGE], errors="ignore").reset_index().astype(object)
-    for name in [name for name in table if f"{name} low" in table]:
-        triples = zip(cells[name], cells.pop(f"{name} low"), cells.pop(f"{name} high"), strict=True)
-        cells[name] = [f"{mean:.1f} ({low:.0f}–{high:.0f})" for mean, low, high in triples]
-    return cells.map(cell_text)
+    """A table as text. The page names the recipe and the judge above it."""
+    header, *rows = Captioned("", table, "", list(map(str, table.index))).cells()
+    return pd.DataFrame(rows, columns=header)
 
 
 def _png(figure: Figure, dpi: int) -> str:
