@@ -125,18 +125,25 @@ def _next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, config: Decoding, 
     return torch.cat([seen, rule(logits, seen, draws, config)[:, None]], 1)
 
 
-def _read_prompts(model: Model, prompts: list[list[int]], length: int) -> tuple[Tensor, RowCache]:
+def _read_prompts(
+    model: Model, prompts: list[list[int]], ids: Tensor, mask: Tensor, length: int
+) -> tuple[Tensor, RowCache]:
     """Fill a cache. A CPU reads each distinct prompt once, among a few of like length, which need little padding."""
     cache = RowCache(length)
     if model.device.type == "cuda":
-        return _next_logits(model, *_left_pad(prompts, model.device), cache), cache
-    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    unique = [list(prompt) for prompt in places]
-    rows = [places[tuple(prompt)] for prompt in prompts]
-    groups = [_left_pad(unique[start : start + 16], model.device) for start in range(0, len(unique), 16)]
-    parts = [RowCache(ids.shape[1]) for ids, _ in groups]
-    logits = [_next_logits(model, ids, mask, part) for (ids, mask), part in zip(groups, parts, strict=True)]
-    cache.join(parts, rows if len(unique) < len(prompts) else slice(None))
+        return _next_logits(model, ids, mask, cache), cache
+    places: dict[tuple[int, ...], int] = {}
+    rows = [places.setdefault(tuple(prompt), len(places)) for prompt in prompts]
+    lengths = list(map(len, places))
+    if len(places) < len(prompts):
+        firsts = [rows.index(place) for place in places.values()]
+        ids, mask = ids[firsts], mask[firsts]
+    spans = [np.s_[start : start + 16, -max(lengths[start : start + 16]) :] for start in range(0, len(places), 16)]
+    parts = [RowCache(-columns.start) for _, columns in spans]
+    logits = [
+        _next_logits(model, ids[span].contiguous(), mask[span], part) for span, part in zip(spans, parts, strict=True)
+    ]
+    cache.join(parts, rows if len(places) < len(prompts) else slice(None))
     return torch.cat(logits)[rows], cache
 
 # %% ../../nbs/5_engine/11_decoding.ipynb #6c8e619a
@@ -148,7 +155,7 @@ def _write(
     width = seen.shape[1]
     ends = tuple(end_tokens(vars(model.generation_config), tokenizer))
     assert rule.function is not None
-    logits, cache = _read_prompts(model, prompts, width + config.max_new_tokens)
+    logits, cache = _read_prompts(model, prompts, seen, mask, width + config.max_new_tokens)
     rows = list(range(len(prompts)))
     endings = [""] * len(prompts)
     plain = torch.ones_like(mask[:, 0], dtype=torch.bool)

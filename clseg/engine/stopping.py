@@ -103,10 +103,15 @@ class Openings:
         """Ban end-of-text, line breaks and bare punctuation in rows that have no word yet."""
         if written.shape[1] > 2 or stop == "verbatim":
             return logits
-        has_word, has_mark = (kind[written].any(1)[:, None] for kind in (self.words, self.marks))
-        allowed = has_word | self.words | self.marks & ~has_mark | self.space & (written.shape[1] == 0)
         constrained = logits + 0  # a copy
-        constrained[~allowed] = -np.inf
+        if written.shape[1] == 0:
+            constrained[:, ~(self.words | self.marks | self.space)] = -np.inf
+            return constrained
+        wordless = ~self.words[written].any(1)
+        has_mark = self.marks[written[wordless]].any(1)[:, None]
+        rows = logits[wordless]
+        rows[~(self.words | self.marks & ~has_mark)] = -np.inf
+        constrained[wordless] = rows
         return constrained
 
 # %% ../../nbs/5_engine/10_stopping.ipynb #0bebdf6f

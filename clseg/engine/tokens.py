@@ -238,5 +238,7 @@ def story_tokens(
     for place, story in enumerate(stories):
         context, own = pieces[place]
         room = window - max(map(len, own))
-        found.append((_fit(story, start, context, room, tokenizer), [[*ending, end] for ending in own]))
+        for ending in own:
+            ending.append(end)
+        found.append((_fit(story, start, context, room, tokenizer), own))
     return found

@@ -16,9 +16,6 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 import joblib
-import nltk
-from huggingface_hub import is_offline_mode
-from nltk.corpus.reader.wordnet import WordNetCorpusReader
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 from ..basics import notice
@@ -31,9 +28,12 @@ class WordNet:
     """Princeton's files, given a function that reads one by name. With none, no word has a synonym."""
 
     def __init__(self, read: Callable[[str], bytes] = lambda name: b"") -> None:
+        from nltk.corpus.reader.wordnet import WordNetCorpusReader  # late, so that VADER's processes start quickly
+
         def table(name: str) -> dict[str, str]:
             return dict(line.partition(" ")[::2] for line in read(name).decode().splitlines())
 
+        self._suffixes = WordNetCorpusReader.MORPHOLOGICAL_SUBSTITUTIONS
         self._index = {part: table(f"index.{name}") for part, name in _PARTS.items()}
         self._irregular = {part: table(f"{name}.exc") for part, name in _PARTS.items()}
         self._synsets = {part: read(f"data.{name}") for part, name in _PARTS.items()}
@@ -43,8 +43,7 @@ class WordNet:
 
     def _entries(self, word: str, part: str) -> list[list[str]]:
         """The index's lines for the word and for its base forms."""
-        rules = WordNetCorpusReader.MORPHOLOGICAL_SUBSTITUTIONS[part]
-        regular = (word.removesuffix(old) + new for old, new in rules if word.endswith(old))
+        regular = (word.removesuffix(old) + new for old, new in self._suffixes[part] if word.endswith(old))
         forms = {word, *(self._irregular[part].get(word, "").split() or regular)}
         return [self._index[part][form].split() for form in forms if form and form in self._index[part]]
 
@@ -60,6 +59,8 @@ class WordNet:
 
 # %% ../../nbs/6_appendix/13_lexicons.ipynb #cfcab14e
 def _from_nltk() -> WordNet | None:
+    import nltk
+
     def read(name: str) -> bytes:
         with nltk.data.find(f"corpora/wordnet/{name}").open() as file:
             return file.read()
@@ -76,6 +77,9 @@ def _from_system() -> WordNet | None:
 
 
 def _from_download() -> WordNet | None:
+    import nltk
+    from huggingface_hub import is_offline_mode
+
     if is_offline_mode():
         return None
     patience = socket.getdefaulttimeout()

@@ -6,17 +6,19 @@
 __all__ = ['Source', 'content', 'shard_size', 'write_in_shards', 'noting_warnings', 'Plan']
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #bc4aaef4
+import json
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
+from operator import is_
 from pathlib import Path
 from typing import Any
 
 from .. import basics
-from ..basics import digest, notice, progress, read_json, unknown, write_json
+from ..basics import digest, make_folder, notice, progress, read_json, unknown, write_json
 from ..data.story import Story
 from ..engine.decoding import Rule
 from ..engine.loading import content_id, load_tokenizer
@@ -36,14 +38,25 @@ from ..settings import Decoding, DecodingMachine, Settings, Writing
 # A model is either a stage's output or a name that the user gave.
 Source = Stage | str
 
-_hash = lru_cache(maxsize=8)(digest)  # most stages ask about the same stories
+
+class _SameStories(tuple[Story, ...]):
+    """Stories that equal only the very same objects, which is quick to tell."""
+
+    def __hash__(self) -> int:
+        return len(self)
+
+    def __eq__(self, other: Any) -> bool:
+        return len(self) == len(other) and all(map(is_, self, other))
+
+
+@lru_cache(maxsize=16)  # most stages ask about the same stories
+def _content(stories: _SameStories, endings: bool) -> str:
+    return digest([(s.id, s.context, s.speakers, s.system, s.verbatim, s.ending if endings else "") for s in stories])
 
 
 def content(stories: Sequence[Story], endings: bool = True) -> str:
     """A hash of all that the stories hold, apart from their negatives and, if need be, their `endings`."""
-    return _hash(
-        tuple((s.id, s.context, s.speakers, s.system, s.verbatim, s.ending if endings else "") for s in stories)
-    )
+    return _content(_SameStories(stories), endings)
 
 # %% ../../nbs/3_experiments/06_plan.ipynb #dfdd3377
 def shard_size(count: int) -> int:
@@ -60,11 +73,12 @@ def write_in_shards(complete: Completer, folder: Path, name: str, stories: Seque
     paths = [folder / "resume" / f"{digest(name, [(s.id, s.context) for s in group])[:20]}.json" for group in groups]
     shards = dict(zip(paths, groups, strict=True))
     mine = list(shards)[state.process_index :: state.num_processes]
+    make_folder(folder / "resume")
     todo = [path for path in mine if not path.exists()]
     if len(todo) < len(mine) and state.is_main_process:
         notice(f"{name}: resuming after {len(mine) - len(todo)} of {len(mine)} shards")
     for path in progress(todo, name if state.is_main_process else "", "shards", len(mine) - len(todo)):
-        write_json(path, complete(shards[path]), indent=None)
+        path.write_text(json.dumps(complete(shards[path])))  # one that is cut short is dropped on resuming
     state.wait_for_everyone()
     written = dict(zip(by_length, [text for path in paths for text in read_json(path)], strict=True))
     return [written[place] for place in range(len(stories))]
