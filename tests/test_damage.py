@@ -14,7 +14,9 @@ import clseg
 from clseg.cli import main
 from clseg.evaluation import lexicons
 from clseg.experiment.pipeline import Pipeline
+from clseg.experiment.plan import write_in_shards
 from clseg.experiment.presets import load_settings
+from clseg.experiment.store import Stage, Store
 from clseg.notebook import Experiment
 
 
@@ -108,6 +110,26 @@ def test_a_damaged_checkpoint_starts_its_stage_afresh(quick):
     (resume / "checkpoint.safetensors").write_bytes(b"cut")
     pipeline.build(pipeline.models[:1])
     assert pipeline.store.record(pipeline.models[0])["resumed"] is False
+
+
+@pytest.mark.parametrize("harm", [lambda text: text[:-1], lambda text: b"", lambda text: bytes(len(text))])
+def test_a_shard_that_was_not_wholly_written_is_written_again(stories, tmp_path, harm):
+    asked = []
+
+    def complete(some):
+        asked.append(len(some))
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return [story.id for story in some]
+
+    some = stories[:40]
+    stage = Stage("endings", "endings", {}, lambda folder: write_in_shards(complete, folder, "", some))
+    with pytest.raises(KeyboardInterrupt):
+        Store(tmp_path).build(stage, stage.make)
+    first, _ = tmp_path.glob("partial/*/resume/*.json")
+    first.write_bytes(harm(first.read_bytes()))
+    Store(tmp_path).build(stage, stage.make)
+    assert asked == [16, 16, 8, 16, 8]
 
 
 def test_a_damaged_stage_is_listed_and_pruned(quick, capsys):
