@@ -21,13 +21,17 @@ from .figures import FIGURES
 from .runs import Run, baseline_of, cautions, decoding_of, is_comparison, judged_count, other_decodings
 from .study import render
 from .tables import descriptions, on_rocstories, tables
-from ..reward.judge import FAULTS
+from ..reward.judge import FAULTS, Diagnosis
 
 # %% ../../nbs/4_reports/05_page.ipynb #f7fd2bb5
-def _main_faults(scores: dict[str, list[float]]) -> dict[int, str]:
-    """The likeliest fault of each ending that is more likely wrong than not, by its place."""
-    chances = pd.DataFrame({name: scores[f"fault_{name}"] for name in FAULTS if f"fault_{name}" in scores})
-    return {} if chances.empty else chances.idxmax(axis=1)[pd.Series(scores["fit_wrong"]) > 50].to_dict()
+def _main_faults(scores: dict[str, list[float]]) -> dict[int, str | None]:
+    """The main fault of each judged ending, if it has one, by its place."""
+    names = [name for name in FAULTS if f"fault_{name}" in scores]
+    found = {}
+    for place, wrong in enumerate(scores.get("fit_wrong", [])):
+        chances = {name: scores[f"fault_{name}"][place] for name in names}
+        found[place] = Diagnosis(scores["fit"][place], wrong=wrong, faults=chances).fault or None
+    return found
 
 
 def lookup(run: Run) -> dict[str, Any]:
