@@ -138,11 +138,13 @@ def _read_prompts(
     if len(places) < len(prompts):
         firsts = [rows.index(place) for place in places.values()]
         ids, mask = ids[firsts], mask[firsts]
-    spans = [np.s_[start : start + 16, -max(lengths[start : start + 16]) :] for start in range(0, len(places), 16)]
-    parts = [RowCache(-columns.start) for _, columns in spans]
-    logits = [
-        _next_logits(model, ids[span].contiguous(), mask[span], part) for span, part in zip(spans, parts, strict=True)
-    ]
+    parts = []
+    logits = []
+    for start in range(0, len(places), 16):
+        group = slice(start, start + 16)
+        width = max(lengths[group])
+        parts.append(RowCache(width))
+        logits.append(_next_logits(model, ids[group, -width:].contiguous(), mask[group, -width:], parts[-1]))
     cache.join(parts, rows if len(places) < len(prompts) else slice(None))
     return torch.cat(logits)[rows], cache
 
