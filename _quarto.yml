@@ -7,7 +7,6 @@ project:
     - nbs/manual/*.qmd
   resources:
     - nbs/manual/tables/*
-    - nbs/manual/paper/*
     - nbs/manual/recipe/*
     - nbs/manual/pt/*
     - nbs/manual/checks/*
