@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+from itertools import accumulate, cycle
 from types import SimpleNamespace
 
 import datasets
@@ -108,6 +109,19 @@ def test_the_probe_times_other_families(tiny, stories, kind, writes):
     size |= {"decoder_attention_heads": 2, "intermediate_size": 16, "vocab_size": len(tiny[1])}
     rates = probe(transformers.AutoConfig.for_model(kind, **size), writes, tiny[1], stories)
     assert rates["score"] > 0 and ("write" in rates) == writes
+
+
+@pytest.mark.parametrize("stalled", range(3))
+def test_a_stall_does_not_move_the_probe_and_training_is_never_free(tiny, stories, monkeypatch, stalled):
+    def rates(seconds):
+        """On a clock that gives every job the same three times."""
+        marks = accumulate(cycle([0, *seconds]))
+        monkeypatch.setattr("clseg.experiment.forecast.time", SimpleNamespace(perf_counter=lambda: next(marks)))
+        return probe(tiny[0].config, True, tiny[1], stories)
+
+    steady = rates([1, 1, 1])
+    assert steady["train"] == pytest.approx(steady["score"] / 3, abs=0)
+    assert rates([60 if turn == stalled else 1 for turn in range(3)]) == steady
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -128,11 +129,14 @@ def _stand_in(config: Any, writes: bool) -> Model:
 
 
 def _timed(job: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    job()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
+    """The shortest of three times, since warming up and other programs can only add to one."""
+    marks = [time.perf_counter()]
+    for _ in range(3):
+        job()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+    return min(end - start for start, end in pairwise(marks))
 
 # %% ../../nbs/3_experiments/13_forecast.ipynb #25884635
 def probe(
@@ -147,30 +151,33 @@ def probe(
     if not writes:
         ids = torch.full((16 * scale, 64), 5, device=model.device)
         with evaluating(model, bf16):
-            seconds = min(_timed(lambda: model(input_ids=ids)) for _ in range(2)) / (2 * ids.numel() * shape.body)
+            seconds = _timed(lambda: model(input_ids=ids)) / (2 * ids.numel() * shape.body)
         return {"score": seconds, "train": seconds, "step": 0.0}
     work = Work("score", "", some[: 12 * scale])
     encoded = tokenize_examples(tokenizer, preference_examples(work.stories), window(model))
     forward = operations(work, shape, Tokens.of(tokenizer, work))["score"]
     idle = [TokenizedExample("idle", [Encoded("idle", [5], [[5]])])]
     stepper = Stepper(model, preference_loss(unlikelihood, 1.0), Training(bf16=bf16))
-    stepper(idle, 0, 0.0)  # to warm up
     step = _timed(lambda: stepper(idle, 0, 0.0))
     model.train()
-    rates = {
-        "step": step / shape.weights,
-        "train": max(0, _timed(lambda: stepper(encoded, 0, 0.0)) - step) / (3 * forward),
-    }
+    passes = _timed(lambda: stepper(encoded, 0, 0.0)) - step
     short = [replace(story, context=(f"{n}",)) for n, story in enumerate(some * 2)]
-    taken = []
+    write = partial(write_endings, model, tokenizer)
+    options = Decoding(stop="eos", max_new_tokens=3, bf16=bf16)
     with evaluating(model, bf16):
-        for rows in 1, 4, len(short):  # the first only warms up
-            options = Decoding(stop="eos", max_new_tokens=min(rows, 3), bf16=bf16)
-            seconds = _timed(partial(write_endings, model, tokenizer, short[:rows], options, RULES["greedy"]))
-            taken.append(seconds / 3 / (shape.body + shape.head))
-        rates["score"] = _timed(lambda: log_likelihoods(model, tokenizer, work.stories, bf16=bf16)) / forward
-    each = max(0, taken[2] - taken[1]) / (len(short) - 4)
-    return rates | {"write": each / 2, "stream": max(0, taken[1] - 4 * each)}
+        few, many = (
+            _timed(partial(write, rows, options, RULES["greedy"])) / 3 / (shape.body + shape.head)
+            for rows in (short[:4], short)
+        )
+        scoring = _timed(lambda: log_likelihoods(model, tokenizer, work.stories, bf16=bf16))
+    each = max(0, many - few) / (len(short) - 4)
+    return {
+        "step": step / shape.weights,
+        "train": max(passes, scoring) / (3 * forward),  # training includes the pass that scoring makes
+        "score": scoring / forward,
+        "write": each / 2,
+        "stream": max(0, few - 4 * each),
+    }
 
 # %% ../../nbs/3_experiments/13_forecast.ipynb #d48fc03e
 @dataclass(frozen=True)
