@@ -7,6 +7,8 @@ __all__ = ['Preset', 'RunFolder', 'AT_MOST_ONE', 'COMMANDS', 'STUDY_COMMANDS', '
            'study_make', 'Service', 'label', 'study_rate', 'study_score', 'bench', 'help_text', 'main']
 
 # %% ../nbs/6_appendix/23_cli.ipynb #2e03c1e3
+import atexit
+import gc
 import io
 import os
 import sys
@@ -107,9 +109,9 @@ def compare(
 
     with collecting_rarely():  # or it goes through the libraries again and again while they load
         from clseg import comparing
-    from clseg.report.runs import summary
+        from clseg.report.runs import summary
 
-    print(*summary(comparing.compare(stories, [*map(_named, sources)], baseline, out, **given)), sep="\n")
+        print(*summary(comparing.compare(stories, [*map(_named, sources)], baseline, out, **given)), sep="\n")
 
 
 def cache(
@@ -358,6 +360,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The exit status is 2 for bad input, 1 for a run that failed and 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
+    atexit.register(gc.freeze)  # or Python spends seconds on the libraries' garbage on its way out
     try:
         _call(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
