@@ -40,7 +40,7 @@ def _groups(references: Any) -> list[list[str]]:
     """A list of references for each ending."""
     groups = []
     for index, given in enumerate(_listed(references, "references")):
-        groups.append(_texts([given] if isinstance(given, str) else given, f"references[{index}]"))
+        groups.append([str(given)] if isinstance(given, str) else _texts(given, f"references[{index}]"))
         if not groups[-1]:
             raise InputError(f"references[{index}] is empty, but every ending needs a reference")
     return groups
@@ -51,7 +51,7 @@ def _is_series(values: Any) -> bool:
 
 
 def _is_table(values: Any) -> bool:
-    is_records = isinstance(values, list) and any(isinstance(item, Mapping | Story) for item in values)
+    is_records = isinstance(values, list) and any(issubclass(kind, Mapping | Story) for kind in set(map(type, values)))
     return is_records or (hasattr(values, "itertuples") and not _is_series(values))
 
 

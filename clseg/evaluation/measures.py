@@ -31,7 +31,7 @@ from ..reward.rewards import Diagnose
 from ..settings import Decoding
 
 # %% ../../nbs/2_beyond/09_measures.ipynb #c97b95e6
-@lru_cache(maxsize=2**15)  # each system has the same contexts
+@lru_cache(maxsize=2**16)  # each system has the same contexts
 def _words(text: str) -> list[str]:
     return unicode_words(text) if beyond_english(text) else words(text)
 
