@@ -153,7 +153,7 @@ def _our_step(stepper: Stepper, stories: Sequence[Encoded], references: Sequence
 
 
 def _scl_steps(arena: Arena) -> dict[str, Any]:
-    """The ways to take an SCL step, checked against each other and warmed up. A rate of 0 keeps the weights."""
+    """The ways to take an SCL step, checked against each other. A rate of 0 keeps the weights."""
     optimizer = torch.optim.Adam(arena.plain.parameters(), lr=0.0)
     two = arena.encoded(2, 3)
     stepper = Stepper(arena.model, preference_loss(unlikelihood, 1.0), Training(bf16=False))
@@ -178,7 +178,11 @@ def bench_train(arena: Arena) -> list[Comparison]:
     """An SCL step with three negatives, against the rivals and against the machine's own limit."""
     each = [arena.encoded(arena.batch, 3, n * arena.batch) for n in range(arena.repeats)]
     model = arena.model
-    jobs = {name: partial(next, map(step, each)) for name, step in _scl_steps(arena).items()}
+    steps = _scl_steps(arena)
+    for name, step in steps.items():
+        if not name.startswith("the authors"):  # whose way takes one story at a time, and is warm already
+            step(max(each, key=lambda stories: sum(map(len, stories))))  # a first full batch waits for fresh memory
+    jobs = {name: partial(next, map(step, each)) for name, step in steps.items()}
     size = 8192 if model.device.type == "cuda" else 2048 if is_wide(model) else 256
     square = torch.randn(size, size, device=model.device, dtype=getattr(torch, arena.precision))
     product(square, square)
