@@ -1911,6 +1911,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'clseg/reward/rewards.py'),
                                       'clseg.reward.rewards._checked': ('2_beyond/rewards.html#_checked', 'clseg/reward/rewards.py'),
                                       'clseg.reward.rewards._classifier': ('2_beyond/rewards.html#_classifier', 'clseg/reward/rewards.py'),
+                                      'clseg.reward.rewards._collect_at_exit': ( '2_beyond/rewards.html#_collect_at_exit',
+                                                                                 'clseg/reward/rewards.py'),
                                       'clseg.reward.rewards._from_file': ('2_beyond/rewards.html#_from_file', 'clseg/reward/rewards.py'),
                                       'clseg.reward.rewards._one': ('2_beyond/rewards.html#_one', 'clseg/reward/rewards.py'),
                                       'clseg.reward.rewards._options': ('2_beyond/rewards.html#_options', 'clseg/reward/rewards.py'),

@@ -2,13 +2,14 @@
 
 import json
 import re
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 import transformers
-from conftest import SAMPLE
+from conftest import CLSEG, SAMPLE
 
 import clseg
 from clseg.cli import main
@@ -127,6 +128,13 @@ def test_rewards_add_up_with_their_weights(own, tiny_judge, tmp_path):
 def test_a_bad_reward_is_one_clear_line(name, cause, own, capsys):
     assert main(["judge", str(SAMPLE / "roc_val.csv"), "--model", name.format(own=own)]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_file_that_a_reward_leaves_open_is_written_out(tmp_path):
+    lines = ["log = open('log.txt', 'w')", "def reward(stories, endings): return [log.write('x') for _ in endings]"]
+    (tmp_path / "logs.py").write_text("\n".join(lines))
+    printed = subprocess.check_output([CLSEG, "judge", SAMPLE / "roc_val.csv", "--model", "logs.py"], cwd=tmp_path)
+    assert (tmp_path / "log.txt").read_text() == "x" * len(printed.splitlines()) != ""
 
 
 def test_the_commands_take_a_reward_on_its_own_scale(own, tiny_models, capsys):

@@ -7,6 +7,8 @@ __all__ = ['REWARDS', 'AnyReward', 'Diagnose', 'Reward', 'Named', 'named_functio
            'load_reward', 'cached_reward', 'as_name', 'with_reward_names', 'diagnose_with', 'judge', 'diagnose']
 
 # %% ../../nbs/2_beyond/04_rewards.ipynb #c6ce1ba2
+import atexit
+import gc
 import inspect
 import math
 import pickle
@@ -91,8 +93,15 @@ def named_function(name: str, version: str, function: Reward) -> Named:
     return Named(name, digest(name, version), lambda **_: partial(_checked, function), is_code=True)
 
 
+def _collect_at_exit() -> None:
+    """The command line skips Python's last garbage collection, but only that flushes a file that a user left open."""
+    atexit.unregister(gc.freeze)
+
+
 def run_file(path: str, source: bytes) -> dict[str, Any]:
     """The names that a user's Python file defines."""
+    if source:
+        _collect_at_exit()
     module = ModuleType("clseg_plugin")
     module.__file__ = path or "<no plugin>"
     sys.modules[module.__name__] = module
@@ -103,6 +112,7 @@ def run_file(path: str, source: bytes) -> dict[str, Any]:
 def _from_file(path: Path, name: str) -> Named:
     source = read_bytes(path)
     if path.suffix == ".pickle":
+        _collect_at_exit()
         return named_function(path.stem.rpartition("-")[0], path.stem, pickle.loads(source))
     names = run_file(str(path), source)
     own = {key: value for key, value in names.items() if getattr(value, "__module__", "") == "clseg_plugin"}
