@@ -111,7 +111,8 @@ class Run:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of a JSON Lines file in a run folder."""
-    return json.loads(b"[%b]" % b",\n".join(path.read_bytes().splitlines()))  # thrice as fast as a call a line
+    rows = path.read_text("utf-8-sig").rstrip().replace("\n", ",\n")
+    return json.loads(f"[{rows}]")  # one call is faster than one a line
 
 # %% ../../nbs/4_reports/02_runs.ipynb #052e7f16
 GIVEN = "given"  # the kind of a system whose endings were made elsewhere
