@@ -12,6 +12,7 @@ from clseg.cli import main
 from clseg.comparing import read_sources
 from clseg.report.figures import differences
 from clseg.report.page import report_page
+from clseg.report.runs import read_rows
 from clseg.report.tables import on_rocstories, tables
 
 STORED = ROOT / "tests" / "format1" / "run"
@@ -168,3 +169,12 @@ def test_a_table_with_a_row_for_each_story_and_system_is_several_sources(stories
     assert read_sources(stories, [path])[1].endings[stories[2].id] == ""
     path.write_text("\n".join(["id,system,ending", rows[0], rows[3]]))  # a chat's system messages, say
     assert [each.name for each in read_sources(stories, [path])] == ["all"]
+
+
+def test_a_runs_rows_may_be_saved_again_and_a_damaged_one_is_named(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes('\ufeff{"ending": "a\u2028b"}\r\n{"ending": "c"}\r\n\r\n'.encode())
+    assert read_rows(path) == [{"ending": "a\u2028b"}, {"ending": "c"}]
+    path.write_text('{"ending": "a"}\n{"ending": b}\n{"ending": "c"}\n')
+    with pytest.raises(clseg.InputError, match="rows.jsonl, line 2: not valid JSON"):
+        read_rows(path)

@@ -112,7 +112,10 @@ class Run:
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of a JSON Lines file in a run folder."""
     rows = path.read_text("utf-8-sig").rstrip().replace("\n", ",\n")
-    return json.loads(f"[{rows}]")  # one call is faster than one a line
+    try:
+        return json.loads(f"[{rows}]")  # one call is faster than one a line
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
 
 # %% ../../nbs/4_reports/02_runs.ipynb #052e7f16
 GIVEN = "given"  # the kind of a system whose endings were made elsewhere
