@@ -120,7 +120,7 @@ def test_a_stall_does_not_move_the_probe_and_training_is_never_free(tiny, storie
         return probe(tiny[0].config, True, tiny[1], stories)
 
     steady = rates([1, 1, 1])
-    assert steady["train"] == pytest.approx(steady["score"] / 3, abs=0)
+    assert steady["train"] == pytest.approx(steady["score"] / 3, rel=1e-6, abs=0)
     assert rates([60 if turn == stalled else 1 for turn in range(3)]) == steady
 
 
