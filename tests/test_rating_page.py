@@ -30,11 +30,17 @@ def tab(browser, tmp_path):
         page.on("pageerror", lambda error: errors.append(error))
         page.add_init_script(script)
         page.goto(path.as_uri())
+        page.wait_for_selector("#progress:not(:empty)")
         return page
 
     with browser.new_context(offline=True, has_touch=True) as context:
         yield opened
     assert not errors
+
+
+def reopen(page):
+    page.reload()
+    page.wait_for_selector("#progress:not(:empty)")
 
 
 def press(page, keys):
@@ -53,7 +59,7 @@ def exported(page):
 
 def stored(page, values):
     page.evaluate("values => Object.assign(localStorage, values)", values)
-    page.reload()
+    reopen(page)
 
 
 @pytest.mark.parametrize("script", ["", DEAF], ids=["told", "not told"])
@@ -66,6 +72,19 @@ def test_two_tabs_keep_and_export_each_others_ratings(tab, script):
     assert exported(older) == exported(newer) == exported(tab()) == ["01230c", "11111", "22---"]
 
 
+@pytest.mark.parametrize("outcome", ["resolve", "reject"])
+def test_storage_is_not_touched_until_the_browser_has_answered(tab, outcome):
+    page = tab(f"""
+        const storage = Object.getOwnPropertyDescriptor(window, "localStorage").get.bind(window);
+        window.touches = [];
+        const get = () => (touches.push(!!window.answered), storage());
+        Object.defineProperty(window, 'localStorage', {{get}});
+        navigator.locks.query = () => new Promise((resolve, reject) => setTimeout({outcome}, 300))
+            .finally(() => {{ window.answered = true; }});
+    """)
+    assert set(page.evaluate("touches")) == {True}
+
+
 def test_a_tab_shows_what_another_tab_rates(tab):
     older, newer = tab(), tab()
     press(newer, "01230")
@@ -75,9 +94,9 @@ def test_a_tab_shows_what_another_tab_rates(tab):
 def test_reopening_goes_on_at_the_first_gap(tab):
     page = tab()
     press(page, "33333>01")
-    page.reload()
+    reopen(page)
     press(page, "232")
-    page.reload()
+    reopen(page)
     press(page, "00")
     assert exported(page) == ["33333", "01232", "-----"]
 
@@ -130,7 +149,7 @@ def test_version_1_progress_opens_whole_and_is_left_alone(tab):
     stored(page, {VERSION1: text})
     assert "Ending 2 of 3; 1 rated" in page.inner_text("#progress") and not page.inner_text("#warning")
     press(page, "1<^3")
-    page.reload()
+    reopen(page)
     assert exported(page) == ["01233a", "21---", "-----"]
     assert page.evaluate("key => localStorage[key]", VERSION1) == text
 
@@ -162,6 +181,12 @@ def test_answers_are_stored_again_when_storage_returns_or_is_cleared(tab):
     page.evaluate("localStorage.clear()")
     press(page, "3")
     assert not page.inner_text("#warning") and exported(tab())[0] == "0123-"
+
+
+def test_the_page_starts_in_a_browser_without_locks(tab):
+    page = tab("delete Navigator.prototype.locks")
+    press(page, "01230")
+    assert exported(page)[0] == "01230"
 
 
 def test_the_instructions_come_first_and_make_way(tab):

@@ -106,11 +106,13 @@ def test_the_page_in_a_real_browser(tmp_path, browser):
         page.on("pageerror", lambda error: errors.append(error))
         page.goto((tmp_path / "raters" / "rater1.html").as_uri())
         for number in range(3):
+            page.wait_for_selector("#progress:not(:empty)")
             assert f"Ending {number + 1} of 3; {number} rated" in page.inner_text("#progress")
             shown.append(page.inner_text("#ending"))
             page.keyboard.type("01230c" if shown[-1] == HOSTILE else "33333")
             page.keyboard.press("Enter")
             page.reload()
+        page.wait_for_selector("#progress:not(:empty)")
         assert HOSTILE in shown and page.title() == "Rate story endings" and not errors
         with page.expect_download() as download:
             page.keyboard.press("e")
