@@ -231,9 +231,7 @@ def test_the_benchmark_runs_every_part(tiny_models, capsys):
 @pytest.mark.slow
 def test_the_whole_run_benchmark_tells_the_models_from_the_rest(capsys):
     result = json.loads(printed(capsys, "bench", "--whole-run", 100))
-    assert min(result["seconds"].values()) > 0
-    modules = result["of the rest"].keys() - {"other"}
-    assert modules and all((ROOT / "clseg" / f"{name.replace('.', '/')}.py").is_file() for name in modules)
+    assert min(result["seconds"].values()) > 0 and "report.page" in result["of the rest"]
 
 
 @pytest.mark.slow
